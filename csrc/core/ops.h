@@ -1,0 +1,56 @@
+// The ops that every back end implements, in a file of the same name. They report failure by
+// throwing, write all of their output, and are never called with an empty one.
+#pragma once
+
+#include "core/operands.h"
+
+namespace jsparse {
+
+// Where a back end runs its work: a thread pool or a stream. Defined in its device.h.
+struct Device;
+
+// y = A x. A transposed product is given the transposed pattern and `slots`, so values never move.
+template <class T>
+struct Spmm {
+  Pattern pattern;
+  // Null: entry e's block is values[e], stored [block_rows, block_cols].
+  // Otherwise [capacity], stacked like the pattern: entry e's block is values[slots[e]], stored
+  // [block_cols, block_rows]. An entry whose slot is out of range is padding.
+  const int32_t* slots;
+  const T* values;
+  Dense<const T> x;  // by_col
+  Dense<T> y;        // by_row
+  Batch batch;
+  bool allow_tf32;
+
+  JSPARSE_HOST_DEVICE Spmm item(int64_t index) const {
+    const Item at = batch.item(index);
+    return {pattern.item(at.pattern),
+            slots ? slots + at.pattern * pattern.capacity : nullptr,
+            values + at.values * pattern.capacity * pattern.block_size(),
+            x.item(at.by_col),
+            y.item(at.by_row),
+            {},
+            allow_tf32};
+  }
+};
+
+template <class T>
+void spmm(const Device& device, const Spmm<T>& problem);
+
+// values = (a b^T) on the pattern, and zero in padding slots. Out is T or Accumulator<T>.
+template <class T, class Out>
+struct Sddmm {
+  Pattern pattern;
+  Dense<const T> a;  // by_row
+  Dense<const T> b;  // by_col, as wide as a; the width may be 0
+  Out* values;
+  Batch batch;   // one result each
+  Batch summed;  // added up within each result; only a and b move along these, and may be empty
+  bool allow_tf32;
+};
+
+template <class T, class Out>
+void sddmm(const Device& device, const Sddmm<T, Out>& problem);
+
+}  // namespace jsparse

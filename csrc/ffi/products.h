@@ -1,0 +1,47 @@
+// Decodes and checks the operands of a product. Python has checked them already, but a serialised
+// program has not been through it, and the kernels trust these sizes.
+#pragma once
+
+#include <cstdint>
+
+#include "core/operands.h"
+#include "ffi/handler.h"
+
+namespace jsparse {
+
+using Dimensions = ffi::Span<const int64_t>;
+
+// The dimensions of a product's operands: batch axes, aligned on the right, then their own.
+struct ProductDimensions {
+  Dimensions indptr, indices;  // [rows + 1], [capacity]
+  Dimensions values;           // [capacity, block rows, block columns], as stored
+  Dimensions by_row, by_col;   // two each, in the order of their layouts
+  Layout by_row_layout, by_col_layout;
+  bool blocks_transposed;
+};
+
+struct Product {
+  Pattern pattern;
+  int64_t width;
+  Layout by_row_layout, by_col_layout;
+  // Axes of size 1 are dropped and neighbours that move together are merged. Inner axes that only
+  // add columns to both dense operands have become part of `width`.
+  Batch batch;
+
+  template <class T>
+  Dense<T> by_row(T* data) const {
+    return {data, pattern.rows * pattern.block_rows, width, by_row_layout};
+  }
+  template <class T>
+  Dense<T> by_col(T* data) const {
+    return {data, pattern.cols * pattern.block_cols, width, by_col_layout};
+  }
+};
+
+Product decode_product(const int32_t* indptr, const int32_t* indices, ProductDimensions dimensions);
+
+inline Layout layout(bool features_last) {
+  return features_last ? Layout::kFeaturesLast : Layout::kFeaturesFirst;
+}
+
+}  // namespace jsparse

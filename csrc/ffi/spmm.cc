@@ -1,0 +1,52 @@
+#include <algorithm>
+
+#include "core/ops.h"
+#include "ffi/products.h"
+
+namespace jsparse {
+namespace {
+
+// With `transpose`, indptr and indices are the transposed pattern's. Without, `slots` is not read.
+void handle_spmm(Device device, Indices indptr, Indices indices, Indices slots,
+                 ffi::AnyBuffer values, ffi::AnyBuffer x, ffi::Result<ffi::AnyBuffer> y,
+                 bool transpose, bool x_features_last, bool y_features_last, bool allow_tf32) {
+  if (y->element_count() == 0) return;
+  require(values.element_type() == x.element_type() && y->element_type() == x.element_type(),
+          "the operands differ in dtype");
+  require(std::ranges::equal(slots.dimensions(), indices.dimensions()),
+          "slots and indices differ in shape");
+  const Product product =
+      decode_product(indptr.typed_data(), indices.typed_data(),
+                     {indptr.dimensions(), indices.dimensions(), values.dimensions(),
+                      y->dimensions(), x.dimensions(), layout(y_features_last),
+                      layout(x_features_last), transpose});
+  for (int i = 0; i < product.batch.rank; ++i) {
+    require(product.batch.axes[i].stride.by_row != 0, "the result lacks a batch axis");
+  }
+  dispatch_float(x.element_type(), [&]<class T>() {
+    spmm(device, Spmm<T>{product.pattern, transpose ? slots.typed_data() : nullptr,
+                         data<const T>(values), product.by_col(data<const T>(x)),
+                         product.by_row(data<T>(*y)), product.batch, allow_tf32});
+  });
+}
+
+}  // namespace
+
+JSPARSE_EXPORT XLA_FFI_Error* jsparse_spmm(XLA_FFI_CallFrame* frame) {
+  static const ffi::Ffi* handler = make_handler("spmm",
+                                                bind_device()
+                                                    .Arg<Indices>()
+                                                    .Arg<Indices>()
+                                                    .Arg<Indices>()
+                                                    .Arg<ffi::AnyBuffer>()
+                                                    .Arg<ffi::AnyBuffer>()
+                                                    .Ret<ffi::AnyBuffer>()
+                                                    .Attr<bool>("transpose")
+                                                    .Attr<bool>("x_features_last")
+                                                    .Attr<bool>("y_features_last")
+                                                    .Attr<bool>("allow_tf32"),
+                                                handle_spmm);
+  return handler->Call(frame);
+}
+
+}  // namespace jsparse

@@ -1,0 +1,134 @@
+"""Chooses between a native kernel and the portable lowering."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jsparse._native.libraries import DEFAULTS, Library, LibraryError
+
+# A Library stands for itself, which is how tests reach each instruction set.
+Backend = Literal["native", "portable"] | Library
+
+NATIVE_DTYPES = tuple(map(jnp.dtype, ("float32", "float64", "bfloat16", "float16")))
+
+# Part of jit's cache key, so a change retraces. Primitives carry the value as a parameter.
+_current = jax.make_user_context("native")
+
+
+def backend(name: Literal["native", "portable"]) -> AbstractContextManager[None]:
+    """Chooses how the ops traced inside a `with` block are computed.
+
+    Args:
+      name: "native", the default, uses the CPU and CUDA kernels, and portable code for other
+        platforms and for complex and integer dtypes. "portable" uses plain `jax.lax` code
+        everywhere, which is slow but makes a good second opinion.
+
+    Example:
+      >>> A = jsparse.CSR.from_dense(jnp.eye(2))
+      >>> with jsparse.backend("portable"):
+      ...     print(A @ jnp.ones(2))
+      [1. 1.]
+    """
+    if not isinstance(name, str) or name not in ("native", "portable"):
+        raise ValueError(f"backend: expected 'native' or 'portable', got {name!r}.")
+    return _current(name)
+
+
+def use_library(library: Library) -> AbstractContextManager[None]:
+    """Like `backend`, but for one particular library."""
+    return _current(library)
+
+
+def current_backend() -> Backend:
+    return _current.value
+
+
+@functools.cache
+def _default_library(platform: str) -> Library | None:
+    library = DEFAULTS[platform]
+    if isinstance(library, LibraryError):
+        warnings.warn(
+            f"jsparse is using its portable lowering on {platform}, which is much slower: {library}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return None
+    return library
+
+
+def _library(backend: Backend, platform: str) -> Library | None:
+    if isinstance(backend, Library) and backend.platform == platform:
+        return backend
+    return None if backend == "portable" else _default_library(platform)
+
+
+class Kernel(NamedTuple):
+    """An op of one library, while a primitive is being lowered."""
+
+    library: Library
+    op: str
+
+    def emit(
+        self,
+        ctx: mlir.LoweringRuleContext,
+        operands: Sequence[mlir.ir.Value],
+        avals: Sequence[Any],
+        **attributes: Any,
+    ) -> Any:
+        """Emits the custom call. Its results are the primitive's."""
+        lowering = jax.ffi.ffi_lowering(self.library.targets[self.op])
+        return lowering(ctx.replace(avals_in=avals), *operands, **attributes)
+
+
+def _in_automatic_mode(function: Callable[..., Any], avals_out: Sequence[Any]) -> Any:
+    """Lets `function` index and reshape freely when the mesh has explicit axes."""
+    shardings = [aval.sharding for aval in avals_out]
+    if not shardings[0].mesh.explicit_axes:
+        return function
+    return jax.sharding.auto_axes(
+        function,
+        axes=shardings[0].mesh.explicit_axes,
+        out_sharding=shardings[0] if len(shardings) == 1 else tuple(shardings),
+    )
+
+
+def register_lowerings(
+    primitive: Primitive,
+    op: str,
+    *,
+    portable: Callable[..., Any],
+    native: Callable[..., Any],
+    supports: Callable[..., bool] = lambda *avals: True,
+) -> None:
+    """Registers the lowerings of a primitive that has a `backend` parameter.
+
+    Args:
+      primitive: the primitive.
+      op: the name of its handler in the libraries.
+      portable: `portable(*arrays, **params)` computes it with JAX.
+      native: `native(kernel, ctx, *operands, **params)` emits the call to a `Kernel`.
+      supports: whether the kernels take operands of these abstract values.
+    """
+
+    def lower(
+        platform: str | None,
+        ctx: mlir.LoweringRuleContext,
+        *operands: mlir.ir.Value,
+        backend: Backend,
+        **params: Any,
+    ) -> Any:
+        library = _library(backend, platform) if platform and supports(*ctx.avals_in) else None
+        if library and op in library.targets:
+            return native(Kernel(library, op), ctx, *operands, **params)
+        function = _in_automatic_mode(functools.partial(portable, **params), ctx.avals_out)
+        return mlir.lower_fun(function, primitive.multiple_results)(ctx, *operands)
+
+    for platform in (None, *DEFAULTS):
+        mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)

@@ -1,0 +1,115 @@
+"""Loads the shared libraries that hold the kernels."""
+
+import ctypes
+import dataclasses
+import functools
+import os
+import re
+from pathlib import Path
+
+import jax
+import jaxlib.version
+
+from jsparse import _native
+
+# Slowest first.
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+
+_OPS = ("spmm", "sddmm", "group")
+# Exported programs name their targets, so a change to a handler's operands needs a new version.
+_TARGET_VERSION = 1
+_REINSTALL = "Reinstall jsparse with `pip install .` (in a checkout, `pip install -e .`)"
+
+
+class LibraryError(RuntimeError):
+    """A library cannot be used. The message gives the cause and the fix."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Library:
+    """One back end's kernels, registered with XLA."""
+
+    name: str
+    platform: str
+    targets: dict[str, str] = dataclasses.field(compare=False, repr=False)
+
+
+def find(name: str) -> Path:
+    """The file of the library `name`."""
+    override = os.environ.get("JSPARSE_LIBRARY_DIR")
+    folders = [override] if override else list(_native.__path__)
+    filename = f"libjsparse_{name}.so"
+    for folder in folders:
+        if (path := Path(folder, filename)).is_file():
+            return path
+    fix = "Correct or unset JSPARSE_LIBRARY_DIR" if override else _REINSTALL
+    raise LibraryError(f"{filename} is not in {' or '.join(folders)}. {fix}.")
+
+
+def _release(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)[:3]]
+
+
+@functools.cache
+def _open(path: Path) -> ctypes.CDLL:
+    try:
+        handle = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise LibraryError(f"{path} does not load ({error}). {_REINSTALL}.") from error
+    handle.jsparse_jaxlib_version.restype = ctypes.c_char_p
+    built, running = handle.jsparse_jaxlib_version().decode(), jaxlib.version.__version__
+    # Registering such a handler would stop JAX itself from starting.
+    if _release(built) > _release(running):
+        raise LibraryError(
+            f"{path.name} was built for jaxlib {built}, which is newer than the installed "
+            f"{running}. {_REINSTALL}, with build isolation."
+        )
+    return handle
+
+
+@functools.cache
+def load(name: str, path: Path, platform: str, prefix: str = "jsparse") -> Library:
+    """Registers the ops that the library has as targets `<prefix>_<op>_v<version>`."""
+    handle = _open(path)
+    targets = {}
+    for op in _OPS:
+        if handler := getattr(handle, f"jsparse_{op}", None):
+            targets[op] = f"{prefix}_{op}_v{_TARGET_VERSION}"
+            jax.ffi.register_ffi_target(
+                targets[op],
+                jax.ffi.pycapsule(handler),
+                platform="CUDA" if platform == "cuda" else platform,
+            )
+    return Library(name, platform, targets)
+
+
+def supported_instruction_sets() -> list[str]:
+    """The instruction sets that this processor can run, slowest first."""
+    supports = _open(find("baseline")).jsparse_cpu_supports
+    supports.restype, supports.argtypes = ctypes.c_bool, [ctypes.c_char_p]
+    return [isa for isa in INSTRUCTION_SETS if supports(isa.encode())]
+
+
+def _load_cpu() -> Library:
+    supported = supported_instruction_sets()
+    isa = os.environ.get("JSPARSE_ISA") or supported[-1]
+    if isa not in supported:
+        raise ValueError(
+            f"jsparse: JSPARSE_ISA is {isa!r}, but this processor runs {', '.join(supported)}. "
+            "Set it to one of those, or unset it."
+        )
+    return load(isa, find(isa), "cpu")
+
+
+def _load_defaults() -> dict[str, Library | LibraryError]:
+    defaults: dict[str, Library | LibraryError] = {}
+    for platform, loader in {"cpu": _load_cpu}.items():
+        try:
+            defaults[platform] = loader()
+        except LibraryError as error:
+            defaults[platform] = error
+    return defaults
+
+
+# By platform. Loaded on import, since a deserialised program needs its targets without tracing.
+DEFAULTS = _load_defaults()

@@ -1,0 +1,49 @@
+"""The index arrays that describe a pattern to the primitives."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Index(NamedTuple):
+    """A pattern by rows and by columns, in int32. Sizes and indices count blocks.
+
+    The arrays share any leading batch axes. -1 marks padding.
+    """
+
+    indptr: Any  # [rows + 1]
+    indices: Any  # [capacity]: each slot's column
+    column_indptr: Any  # [columns + 1]
+    column_indices: Any  # [capacity]: the entries' rows, column by column
+    column_slots: Any  # [capacity]: their slots, in the same order
+
+    @property
+    def rows(self) -> int:
+        return self.indptr.shape[-1] - 1
+
+    @property
+    def columns(self) -> int:
+        return self.column_indptr.shape[-1] - 1
+
+    @property
+    def capacity(self) -> int:
+        return self.indices.shape[-1]
+
+
+INDEX_ARITY = len(Index._fields)
+
+
+def slot_rows(indptr: jax.Array, capacity: int) -> jax.Array:
+    """Each slot's row: -1 before the first row, and the number of rows after the last."""
+    starts = jnp.zeros(capacity, jnp.int32).at[jnp.maximum(indptr, 0)].add(1, mode="drop")
+    return jnp.cumsum(starts, dtype=jnp.int32) - 1
+
+
+def coordinates(index: Index) -> tuple[jax.Array, jax.Array]:
+    """Each slot's row and column; both are -1 for padding."""
+    # The barrier stops XLA from folding this, slowly, when the pattern is a constant.
+    indptr, cols = jax.lax.optimization_barrier((index.indptr, index.indices))
+    rows = slot_rows(indptr, index.capacity)
+    live = (rows >= 0) & (rows < index.rows) & (cols >= 0) & (cols < index.columns)
+    return jnp.where(live, rows, -1), jnp.where(live, cols, -1)

@@ -1,0 +1,155 @@
+"""The rules of sddmm: a dense product, computed only where a pattern has entries."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad, batching, mlir
+
+from jsparse._native.backends import Kernel, register_lowerings
+from jsparse._primitives import axes, chunks, products
+from jsparse._primitives.index import INDEX_ARITY, coordinates
+from jsparse._primitives.products import bind_sddmm, bind_spmm, sddmm_p, split_operands
+
+_CORE_RANKS = (1,) * INDEX_ARITY + (2, 2)
+
+
+def _abstract_eval(
+    *avals: Any,
+    block_shape: tuple[int, int],
+    a_features_last: bool,
+    b_features_last: bool,
+    summed: tuple[int, ...],
+    dtype: Any,
+    **_: Any,
+) -> Any:
+    index, a, b = split_operands(avals)
+    products.check_dtypes("sddmm", index, dtype, a.dtype)
+    if a.dtype != b.dtype:
+        raise TypeError(f"sddmm: the dense operands differ in dtype: {a.dtype} and {b.dtype}.")
+    shape = (index.rows * block_shape[0], index.columns * block_shape[1])
+    a_features, a_width = products.features_and_width(a, a_features_last)
+    b_features, b_width = products.features_and_width(b, b_features_last)
+    if (a_features.size, b_features.size) != shape or a_width.size != b_width.size:
+        raise ValueError(f"sddmm: operands {a.shape} and {b.shape} do not fit a pattern of {shape}.")
+    batch = axes.broadcast_batch("sddmm", avals, _CORE_RANKS)
+    for axis in summed:
+        batch[axis] = axes.Axis(1)
+    core = [axes.Axis(size) for size in (index.capacity, *block_shape)]
+    return axes.result_aval(avals, batch + core, dtype)
+
+
+def _jvp_a(da: jax.Array, *operands: Any, **params: Any) -> jax.Array:
+    index, _, b = split_operands(operands)
+    return bind_sddmm(index, da, b, **params)
+
+
+def _jvp_b(db: jax.Array, *operands: Any, **params: Any) -> jax.Array:
+    index, a, _ = split_operands(operands)
+    return bind_sddmm(index, a, db, **params)
+
+
+def _transpose(
+    dvalues: Any,
+    *operands: Any,
+    a_features_last: bool,
+    b_features_last: bool,
+    precision: jax.lax.Precision,
+    backend: Any,
+    **_: Any,
+) -> list[Any]:
+    if isinstance(dvalues, ad.Zero):
+        return [None] * len(operands)
+    index, a, b = split_operands(operands)
+    wants_b = ad.is_undefined_primal(b)
+    sides = [(a, a_features_last), (b, b_features_last)]
+    (known, known_last), (wanted, wanted_last) = sides if wants_b else reversed(sides)
+    cotangent = bind_spmm(
+        index,
+        dvalues,
+        known,
+        transpose=wants_b,
+        x_features_last=known_last,
+        y_features_last=wanted_last,
+        precision=precision,
+        backend=backend,
+    )
+    cotangent = axes.as_cotangent(cotangent, wanted.aval)
+    return [None] * INDEX_ARITY + ([None, cotangent] if wants_b else [cotangent, None])
+
+
+def _batch(operands: Any, mapped: Any, **params: Any) -> tuple[jax.Array, int]:
+    operands = axes.lead_with_mapped_axis(*products.align_index(operands, mapped), _CORE_RANKS)
+    return bind_sddmm(*split_operands(operands), **params), 0
+
+
+def _portable_single(
+    *operands: jax.Array, block_shape: tuple[int, int], dtype: Any, precision: jax.lax.Precision
+) -> jax.Array:
+    index, a, b = split_operands(operands)
+    wide = products.accumulator_dtype(a.dtype)
+    size = chunks.chunk_size(a.shape[0] + b.shape[0], block_shape)
+    a = chunks.as_blocks(a, block_shape[0], features_last=False)
+    b = chunks.as_blocks(b, block_shape[1], features_last=False)
+
+    def sample_chunk(carry: jax.Array, rows: jax.Array, cols: jax.Array) -> Any:
+        left, right = chunks.take_blocks(a, rows), chunks.take_blocks(b, cols)
+        blocks = jnp.matmul(left.astype(wide), right.astype(wide).mT, precision=precision)
+        return carry, blocks.astype(dtype)
+
+    return chunks.scan_chunks(sample_chunk, jnp.zeros(()), coordinates(index), size)[1]
+
+
+def _fold_into_width(dense: jax.Array, features_last: bool, summed: tuple[int, ...]) -> jax.Array:
+    """[..., features, width], with the `summed` axes moved into the width and left with size 1."""
+    dense = dense.mT if features_last else dense
+    for axis in summed:
+        moved = jnp.moveaxis(dense, axis - 2, -2)
+        dense = jnp.expand_dims(jax.lax.collapse(moved, moved.ndim - 2), axis - 2)
+    return dense
+
+
+def _portable(
+    *operands: jax.Array,
+    a_features_last: bool,
+    b_features_last: bool,
+    summed: tuple[int, ...],
+    **params: Any,
+) -> jax.Array:
+    index, a, b = split_operands(operands)
+    a, b = _fold_into_width(a, a_features_last, summed), _fold_into_width(b, b_features_last, summed)
+    single = functools.partial(_portable_single, **params)
+    return axes.map_batch_axes(single, (*index, a, b), _CORE_RANKS)
+
+
+def _native(
+    kernel: Kernel,
+    ctx: mlir.LoweringRuleContext,
+    *operands: Any,
+    a_features_last: bool,
+    b_features_last: bool,
+    precision: jax.lax.Precision,
+    **_: Any,  # the result's type says the rest
+) -> Any:
+    def used(values: Any) -> list[Any]:
+        index, a, b = split_operands(values)
+        return [index.indptr, index.indices, a, b]
+
+    return kernel.emit(
+        ctx,
+        used(operands),
+        used(ctx.avals_in),
+        a_features_last=a_features_last,
+        b_features_last=b_features_last,
+        allow_tf32=products.allows_tf32(precision),
+    )
+
+
+sddmm_p.def_abstract_eval(_abstract_eval)
+ad.defjvp(sddmm_p, *[None] * INDEX_ARITY, _jvp_a, _jvp_b)
+ad.primitive_transposes[sddmm_p] = _transpose
+batching.primitive_batchers[sddmm_p] = _batch
+register_lowerings(
+    sddmm_p, "sddmm", portable=_portable, native=_native, supports=products.has_native_dtype
+)

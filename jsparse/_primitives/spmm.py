@@ -1,0 +1,168 @@
+"""The rules of spmm: a sparse matrix times a dense one."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad, batching, mlir
+
+from jsparse._native.backends import Kernel, register_lowerings
+from jsparse._primitives import axes, chunks, products
+from jsparse._primitives.index import INDEX_ARITY, Index, coordinates
+from jsparse._primitives.products import bind_sddmm, bind_spmm, split_operands, spmm_p
+
+_CORE_RANKS = (1,) * INDEX_ARITY + (3, 2)
+
+
+def _abstract_eval(
+    *avals: Any, transpose: bool, x_features_last: bool, y_features_last: bool, **_: Any
+) -> Any:
+    index, values, x = split_operands(avals)
+    products.check_dtypes("spmm", index, values.dtype, x.dtype)
+    capacity, block_rows, block_cols = values.shape[-3:]
+    shape = (index.rows * block_rows, index.columns * block_cols)
+    y_features, x_features = reversed(shape) if transpose else shape
+    features, width = products.features_and_width(x, x_features_last)
+    if capacity != index.capacity or features.size != x_features:
+        raise ValueError(
+            f"spmm: values {values.shape} and a dense operand {x.shape} do not fit a matrix of "
+            f"shape {shape} and capacity {index.capacity}."
+        )
+    core = [width, axes.Axis(y_features)] if y_features_last else [axes.Axis(y_features), width]
+    return axes.result_aval(avals, axes.broadcast_batch("spmm", avals, _CORE_RANKS) + core, x.dtype)
+
+
+def _jvp_values(dvalues: jax.Array, *operands: Any, **params: Any) -> jax.Array:
+    index, _, x = split_operands(operands)
+    return bind_spmm(index, dvalues, x, **params)
+
+
+def _jvp_dense(dx: jax.Array, *operands: Any, **params: Any) -> jax.Array:
+    index, values, _ = split_operands(operands)
+    return bind_spmm(index, values, dx, **params)
+
+
+def _transpose(
+    dy: Any,
+    *operands: Any,
+    transpose: bool,
+    x_features_last: bool,
+    y_features_last: bool,
+    **params: Any,
+) -> list[Any]:
+    index, values, x = split_operands(operands)
+    dvalues = dx = None
+    if isinstance(dy, ad.Zero):
+        pass
+    elif ad.is_undefined_primal(x):
+        dx = bind_spmm(
+            index,
+            values,
+            dy,
+            transpose=not transpose,
+            x_features_last=y_features_last,
+            y_features_last=x_features_last,
+            **params,
+        )
+        dx = axes.as_cotangent(dx, x.aval)
+    else:
+        sides = [(dy, y_features_last), (x, x_features_last)]
+        (a, a_features_last), (b, b_features_last) = reversed(sides) if transpose else sides
+        # The kernel sums over the axes that share one matrix, so no stack of gradients is built.
+        matrix_batch = jnp.broadcast_shapes(values.aval.shape[:-3], index.indptr.shape[:-1])
+        dvalues = bind_sddmm(
+            index,
+            a,
+            b,
+            block_shape=values.aval.shape[-2:],
+            a_features_last=a_features_last,
+            b_features_last=b_features_last,
+            summed=axes.shared_axes(matrix_batch, dy.shape[:-2]),
+            dtype=values.aval.dtype,
+            **params,
+        )
+        dvalues = axes.as_cotangent(dvalues, values.aval)
+    return [None] * INDEX_ARITY + [dvalues, dx]
+
+
+def _batch(operands: Any, mapped: Any, **params: Any) -> tuple[jax.Array, int]:
+    operands = axes.lead_with_mapped_axis(*products.align_index(operands, mapped), _CORE_RANKS)
+    return bind_spmm(*split_operands(operands), **params), 0
+
+
+def _portable_single(
+    *operands: jax.Array,
+    transpose: bool,
+    x_features_last: bool,
+    y_features_last: bool,
+    precision: jax.lax.Precision,
+) -> jax.Array:
+    index, values, x = split_operands(operands)
+    rows, cols = coordinates(index)
+    y_blocks = index.rows
+    if transpose:
+        rows, cols, values, y_blocks = cols, rows, values.mT, index.columns
+    _, block_rows, block_cols = values.shape
+    dtype, wide = x.dtype, products.accumulator_dtype(x.dtype)
+    x = chunks.as_blocks(x, block_cols, x_features_last)
+    width = x.shape[-1]
+
+    def add_chunk(y: jax.Array, rows: jax.Array, cols: jax.Array, blocks: jax.Array) -> Any:
+        blocks, gathered = blocks.astype(dtype).astype(wide), chunks.take_blocks(x, cols).astype(wide)
+        if block_cols == 1:
+            terms = blocks * gathered
+        else:
+            terms = jnp.matmul(blocks, gathered, precision=precision)
+        return y.at[rows].add(terms, mode="drop", wrap_negative_indices=False), None
+
+    size = chunks.chunk_size(y_blocks * block_rows + x.shape[0] * block_cols, values.shape[1:])
+    y = jnp.zeros((y_blocks, block_rows, width), wide)
+    y, _ = chunks.scan_chunks(add_chunk, y, (rows, cols, values), size)
+    y = y.reshape(y_blocks * block_rows, width).astype(dtype)
+    return y.T if y_features_last else y
+
+
+def _portable(*operands: jax.Array, **params: Any) -> jax.Array:
+    return axes.map_batch_axes(functools.partial(_portable_single, **params), operands, _CORE_RANKS)
+
+
+def _walked(index: Index, transpose: bool) -> list[Any]:
+    """The arrays that the kernel walks. It reads the third only when transposing."""
+    if transpose:
+        return [index.column_indptr, index.column_indices, index.column_slots]
+    return [index.indptr, index.indices, index.indices]
+
+
+def _native(
+    kernel: Kernel,
+    ctx: mlir.LoweringRuleContext,
+    *operands: Any,
+    transpose: bool,
+    precision: jax.lax.Precision,
+    **layouts: bool,
+) -> Any:
+    index, values, x = split_operands(operands)
+    index_avals, values_aval, x_aval = split_operands(ctx.avals_in)
+    if values_aval.dtype != x_aval.dtype:
+        rounded = values_aval.update(dtype=x_aval.dtype)
+        convert = mlir.lower_fun(lambda v: v.astype(x_aval.dtype), multiple_results=False)
+        (values,) = convert(ctx.replace(avals_in=[values_aval], avals_out=[rounded]), values)
+        values_aval = rounded
+    return kernel.emit(
+        ctx,
+        [*_walked(index, transpose), values, x],
+        [*_walked(index_avals, transpose), values_aval, x_aval],
+        transpose=transpose,
+        allow_tf32=products.allows_tf32(precision),
+        **layouts,
+    )
+
+
+spmm_p.def_abstract_eval(_abstract_eval)
+ad.defjvp(spmm_p, *[None] * INDEX_ARITY, _jvp_values, _jvp_dense)
+ad.primitive_transposes[spmm_p] = _transpose
+batching.primitive_batchers[spmm_p] = _batch
+register_lowerings(
+    spmm_p, "spmm", portable=_portable, native=_native, supports=products.has_native_dtype
+)
