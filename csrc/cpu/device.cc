@@ -38,7 +38,8 @@ class Loop {
  public:
   Loop(int64_t tasks, int workers, const Device::Body& body)
       : runs_(workers), unfinished_(tasks), body_(body) {
-    for (int i = 0; i < workers; ++i) runs_[i].assign(tasks * i / workers, tasks * (i + 1) / workers);
+    for (int i = 0; i < workers; ++i)
+      runs_[i].assign(tasks * i / workers, tasks * (i + 1) / workers);
   }
 
   void work(int worker) {

@@ -31,9 +31,9 @@ Batch decode_batch(const ProductDimensions& d) {
   Batch batch;  // innermost first, until the end
   std::array<int64_t, 4> span = {1, 1, 1, 1};
   for (size_t axis = 0; axis < rank; ++axis) {
-    const std::array<int64_t, 4> sizes = {from_end(d.indptr, axis + 1), from_end(d.values, axis + 3),
-                                          from_end(d.by_row, axis + 2),
-                                          from_end(d.by_col, axis + 2)};
+    const std::array<int64_t, 4> sizes = {
+        from_end(d.indptr, axis + 1), from_end(d.values, axis + 3), from_end(d.by_row, axis + 2),
+        from_end(d.by_col, axis + 2)};
     require(from_end(d.indices, axis + 1) == sizes[0], "indptr and indices differ in batch shape");
     int64_t size = 1;
     std::array<int64_t, 4> strides = {};

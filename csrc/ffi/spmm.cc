@@ -15,11 +15,10 @@ void handle_spmm(Device device, Indices indptr, Indices indices, Indices slots,
           "the operands differ in dtype");
   require(std::ranges::equal(slots.dimensions(), indices.dimensions()),
           "slots and indices differ in shape");
-  const Product product =
-      decode_product(indptr.typed_data(), indices.typed_data(),
-                     {indptr.dimensions(), indices.dimensions(), values.dimensions(),
-                      y->dimensions(), x.dimensions(), layout(y_features_last),
-                      layout(x_features_last), transpose});
+  const Product product = decode_product(
+      indptr.typed_data(), indices.typed_data(),
+      {indptr.dimensions(), indices.dimensions(), values.dimensions(), y->dimensions(),
+       x.dimensions(), layout(y_features_last), layout(x_features_last), transpose});
   for (int i = 0; i < product.batch.rank; ++i) {
     require(product.batch.axes[i].stride.by_row != 0, "the result lacks a batch axis");
   }

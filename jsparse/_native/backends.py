@@ -55,7 +55,7 @@ def _default_library(platform: str) -> Library | None:
     library = DEFAULTS[platform]
     if isinstance(library, LibraryError):
         warnings.warn(
-            f"jsparse is using its portable lowering on {platform}, which is much slower: {library}",
+            f"jsparse is using its much slower portable lowering on {platform}: {library}",
             RuntimeWarning,
             stacklevel=2,
         )

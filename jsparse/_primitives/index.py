@@ -9,14 +9,14 @@ import jax.numpy as jnp
 class Index(NamedTuple):
     """A pattern by rows and by columns, in int32. Sizes and indices count blocks.
 
-    The arrays share any leading batch axes. -1 marks padding.
+    The arrays share any leading batch axes. A row or column of -1 marks padding.
     """
 
     indptr: Any  # [rows + 1]
     indices: Any  # [capacity]: each slot's column
     column_indptr: Any  # [columns + 1]
     column_indices: Any  # [capacity]: the entries' rows, column by column
-    column_slots: Any  # [capacity]: their slots, in the same order
+    column_slots: Any  # [capacity]: their slots, and then the padding's: a permutation
 
     @property
     def rows(self) -> int:
@@ -36,8 +36,9 @@ INDEX_ARITY = len(Index._fields)
 
 def slot_rows(indptr: jax.Array, capacity: int) -> jax.Array:
     """Each slot's row: -1 before the first row, and the number of rows after the last."""
-    starts = jnp.zeros(capacity, jnp.int32).at[jnp.maximum(indptr, 0)].add(1, mode="drop")
-    return jnp.cumsum(starts, dtype=jnp.int32) - 1
+    # Every access is in bounds, so that checkify reports only the user's indices.
+    starts = jnp.zeros(capacity + 1, jnp.int32).at[jnp.clip(indptr, 0, capacity)].add(1)
+    return jnp.cumsum(starts[:-1], dtype=jnp.int32) - 1
 
 
 def coordinates(index: Index) -> tuple[jax.Array, jax.Array]:

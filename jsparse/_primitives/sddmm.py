@@ -32,7 +32,9 @@ def _abstract_eval(
     a_features, a_width = products.features_and_width(a, a_features_last)
     b_features, b_width = products.features_and_width(b, b_features_last)
     if (a_features.size, b_features.size) != shape or a_width.size != b_width.size:
-        raise ValueError(f"sddmm: operands {a.shape} and {b.shape} do not fit a pattern of {shape}.")
+        raise ValueError(
+            f"sddmm: operands {a.shape} and {b.shape} do not fit a pattern of {shape}."
+        )
     batch = axes.broadcast_batch("sddmm", avals, _CORE_RANKS)
     for axis in summed:
         batch[axis] = axes.Axis(1)
@@ -118,7 +120,10 @@ def _portable(
     **params: Any,
 ) -> jax.Array:
     index, a, b = split_operands(operands)
-    a, b = _fold_into_width(a, a_features_last, summed), _fold_into_width(b, b_features_last, summed)
+    a, b = (
+        _fold_into_width(a, a_features_last, summed),
+        _fold_into_width(b, b_features_last, summed),
+    )
     single = functools.partial(_portable_single, **params)
     return axes.map_batch_axes(single, (*index, a, b), _CORE_RANKS)
 

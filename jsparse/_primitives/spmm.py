@@ -109,7 +109,10 @@ def _portable_single(
     width = x.shape[-1]
 
     def add_chunk(y: jax.Array, rows: jax.Array, cols: jax.Array, blocks: jax.Array) -> Any:
-        blocks, gathered = blocks.astype(dtype).astype(wide), chunks.take_blocks(x, cols).astype(wide)
+        blocks, gathered = (
+            blocks.astype(dtype).astype(wide),
+            chunks.take_blocks(x, cols).astype(wide),
+        )
         if block_cols == 1:
             terms = blocks * gathered
         else:

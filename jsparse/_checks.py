@@ -1,0 +1,142 @@
+"""Argument checks that the whole library shares. Errors name the op, what it got and the fix."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+INT32_MAX = 2**31 - 1
+
+# Concrete indices are NumPy arrays; traced ones are tracers.
+Indices = np.ndarray | jax.Array
+
+
+def is_traced(*arrays: Any) -> bool:
+    return any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+
+def describe(value: Any) -> str:
+    """A short description of any value, such as `float32[3, 4]` or `list`."""
+    if hasattr(value, "shape") and hasattr(value, "dtype") and not _is_scipy(value):
+        return f"{value.dtype}[{', '.join(map(str, value.shape))}]"
+    return "None" if value is None else type(value).__name__
+
+
+def _is_scipy(value: Any) -> bool:
+    return type(value).__module__.startswith("scipy.")
+
+
+def _is_numeric(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.number) or dtype == jnp.bool_
+
+
+def as_host_or_traced(op: str, name: str, value: Any) -> Any:
+    """A tracer if `value` is or holds one, and otherwise a NumPy array of its own dtype."""
+    array: Any
+    if is_traced(value):
+        array = value
+    elif isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{op}: {name} is a masked array. Fill it first, with .filled().")
+    else:
+        try:
+            array = np.asarray(value)
+        except jax.errors.TracerArrayConversionError:
+            array = jnp.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{op}: {name} is not a rectangular array: {error}") from None
+    if not _is_numeric(array.dtype):
+        raise TypeError(f"{op}: {name} must be an array of numbers, got {describe(value)}.")
+    return array
+
+
+def as_array(op: str, name: str, value: Any) -> jax.Array:
+    """`value` as a JAX array. Integers that JAX would silently wrap are an error."""
+    if isinstance(value, jax.Array) and _is_numeric(value.dtype):
+        return value
+    if isinstance(value, bool | int | float | complex):
+        return jnp.asarray(value)  # weakly typed
+    array = as_host_or_traced(op, name, value)
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if jnp.issubdtype(dtype, jnp.integer) and dtype != array.dtype and array.size:
+        low, high = int(array.min()), int(array.max())
+        if low < jnp.iinfo(dtype).min or high > jnp.iinfo(dtype).max:
+            raise ValueError(
+                f"{op}: {name} spans {low} to {high}, which does not fit {dtype}. Convert it to "
+                "floats, or set jax_enable_x64."
+            )
+    # On the CPU, asarray could share the caller's memory, and see later changes to it.
+    return jnp.array(array)
+
+
+def as_indices(op: str, name: str, value: Any, *, ndim: int | None = 1) -> Indices:
+    """Integer indices, of their own width: nothing has been wrapped."""
+    array = as_host_or_traced(op, name, value)
+    if array.size == 0 and not is_traced(array):
+        array = array.astype(np.int32)  # [] is float64 to NumPy
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{op}: {name} must be integers, got {describe(array)}. Cast it to int32.")
+    if ndim is not None and array.ndim != ndim:
+        raise ValueError(
+            f"{op}: {name} must have {ndim} {'axis' if ndim == 1 else 'axes'}, got "
+            f"{describe(array)}. For a stack of them, use jax.vmap."
+        )
+    return array
+
+
+def check_range(
+    op: str, name: str, indices: np.ndarray, bound: int, hint: str, low: int = 0
+) -> None:
+    """Requires `low <= indices < bound`."""
+    if indices.size and (int(indices.min()) < low or int(indices.max()) >= bound):
+        position = np.argwhere((indices < low) | (indices >= bound))[0]
+        raise ValueError(
+            f"{op}: {name}[{', '.join(map(str, position))}] is {indices[tuple(position)]}, outside "
+            f"[0, {bound}). {hint}"
+        )
+
+
+def saturate_to_int32(indices: Indices) -> jax.Array:
+    """int32 indices, in which any that do not fit have become the nearest that does."""
+    own = jnp.iinfo(indices.dtype)
+    xp: Any = jnp if is_traced(indices) else np
+    clipped = xp.clip(indices, max(own.min, -INT32_MAX), min(own.max, INT32_MAX))
+    return jnp.asarray(clipped.astype(np.int32))
+
+
+def report_to_checkify(indices: jax.Array, bound: int) -> None:
+    """Lets `checkify.index_checks` report indices outside [0, bound).
+
+    It instruments this gather, which is otherwise dead code. `checkify.debug_check` would instead
+    add an effect, and with it some 50 microseconds, to every call of the user's function.
+    """
+    jnp.zeros(max(bound, 1), bool).at[indices].get(wrap_negative_indices=False)
+
+
+def pad_out_of_range(indices: Indices, bound: int) -> jax.Array:
+    """int32 indices, in which any outside [0, bound) have become the padding, -1."""
+    narrow = saturate_to_int32(indices)
+    report_to_checkify(jnp.where(narrow == -1, 0, narrow), bound)
+    return jnp.where((narrow >= 0) & (narrow < bound), narrow, -1)
+
+
+def as_size(op: str, name: str, value: Any, *, minimum: int = 0) -> int:
+    try:
+        size = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        size = None
+    if size is None:
+        raise TypeError(f"{op}: {name} must be a Python integer, got {describe(value)}.")
+    if size < minimum:
+        raise ValueError(f"{op}: {name} must be at least {minimum}, got {size}.")
+    return size
+
+
+def as_shape(op: str, name: str, value: Any, *, minimum: int = 0) -> tuple[int, int]:
+    if not isinstance(value, tuple | list | np.ndarray | jax.Array):
+        raise TypeError(f"{op}: {name} must be a pair (rows, columns), got {value!r}.")
+    if getattr(value, "ndim", 1) != 1 or len(value) != 2:
+        raise ValueError(f"{op}: {name} must be a pair (rows, columns), got {value!r}.")
+    rows, cols = (as_size(op, f"{name}[{i}]", value[i], minimum=minimum) for i in range(2))
+    return rows, cols

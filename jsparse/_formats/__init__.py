@@ -1,0 +1,1 @@
+"""The pytrees that hold sparse data, and their conversions."""

@@ -1,0 +1,183 @@
+"""CSR and BSR, and the ways to make them."""
+
+from typing import Any, Self, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from jsparse import _checks
+from jsparse._formats import pattern as patterns
+from jsparse._formats import validation
+from jsparse._formats.matrix import SparseMatrix
+from jsparse._formats.pattern import Pattern
+from jsparse._formats.validation import Shape
+
+_Matrix = TypeVar("_Matrix", bound=SparseMatrix)
+
+
+class CSR(SparseMatrix):
+    """A sparse matrix in compressed rows: `CSR(values, pattern)`, with values [capacity].
+
+    It is a pytree. With a static pattern its only leaf is `values`, so `jax.grad` returns a `CSR`
+    and any optimizer can train it. With a dynamic one, see `split`.
+
+    Example:
+      >>> A = jsparse.CSR.from_dense(jnp.array([[1.0, 0.0], [2.0, 3.0]]))
+      >>> A
+      CSR(float32[3], shape=(2, 2), entries=3, static)
+      >>> print(A @ jnp.array([1.0, 10.0]))
+      [ 1. 32.]
+    """
+
+    @classmethod
+    def _entry_shape(cls, op: str, pattern: Pattern) -> tuple[int, ...]:
+        if pattern.block_shape != (1, 1):
+            raise ValueError(f"{op}: the pattern has blocks of {pattern.block_shape}. Use BSR.")
+        return ()
+
+    @classmethod
+    def from_coo(cls, rows: Any, cols: Any, values: Any, shape: Shape) -> Self:
+        """Builds a matrix from triplets in any order, and sorts them by row and then column.
+
+        Duplicates stay separate and add up. An entry at (-1, -1) is padding. Traced `rows` or
+        `cols` give a dynamic pattern, in which any entry out of range is padding too.
+        """
+        return _from_coo(cls, "CSR.from_coo", rows, cols, values, shape, ndim=1)
+
+    @classmethod
+    def from_dense(cls, matrix: Any) -> Self:
+        """Keeps the non-zeros of a concrete matrix."""
+        pattern, blocks = _nonzero_blocks("CSR.from_dense", matrix, (1, 1))
+        return cls(blocks.reshape(-1), pattern)
+
+    @classmethod
+    def from_scipy(cls, matrix: Any) -> Self:
+        """Converts any SciPy sparse array or matrix, keeping duplicates and stored zeros.
+
+        A SciPy CSR also keeps its order, so `values` lines up with its `data`.
+        """
+        op = "CSR.from_scipy"
+        _check_scipy(op, matrix)
+        if matrix.format == "csr":
+            return _from_compressed(cls, op, matrix, (1, 1))
+        coo = matrix.tocoo()
+        return _from_coo(cls, op, coo.row, coo.col, coo.data, coo.shape, ndim=1)
+
+    @classmethod
+    def from_jax_sparse(cls, matrix: Any) -> Self:
+        """Converts a 2-D `BCOO` or `BCSR` of `jax.experimental.sparse`, traced or not."""
+        from jax.experimental import sparse  # slow to import, and rarely needed
+
+        op = "CSR.from_jax_sparse"
+        if not isinstance(matrix, sparse.BCOO | sparse.BCSR):
+            raise TypeError(f"{op}: expected a BCOO or a BCSR, got {type(matrix).__name__}.")
+        if matrix.ndim != 2:
+            raise ValueError(f"{op}: expected 2 axes, got {matrix.shape}. For more, use jax.vmap.")
+        if isinstance(matrix, sparse.BCSR):
+            return _from_compressed(cls, op, matrix, (1, 1))
+        if matrix.n_sparse != 2:
+            matrix = matrix.update_layout(n_batch=0, n_dense=0)
+        indices = _checks.as_indices(op, "indices", matrix.indices, ndim=2)
+        xp: Any = jnp if _checks.is_traced(indices) else np
+        # BCOO pads with indices past the end, and counts negative ones from it.
+        shape, indices = np.array(matrix.shape), indices.astype(int)
+        indices = xp.where(indices < 0, indices + shape[None], indices)
+        inside = ((indices >= 0) & (indices < shape[None])).all(axis=1, keepdims=True)
+        rows, cols = xp.where(inside, indices, -1).T
+        return _from_coo(cls, op, rows, cols, matrix.data, matrix.shape, ndim=1)
+
+    def to_scipy(self) -> scipy.sparse.csr_array:
+        """A copy as a SciPy `csr_array`. Half-precision values become float32."""
+        return scipy.sparse.csr_array(self._scipy_parts(), shape=self.shape)
+
+
+class BSR(SparseMatrix):
+    """A block-sparse matrix: `BSR(values, pattern)`, with values [capacity, *block_shape].
+
+    It works as `CSR` does. Any block shape that divides the matrix will do; square blocks of 8, 16,
+    32, 64 and 128 are the tuned ones.
+
+    Example:
+      >>> pattern = jsparse.Pattern.from_mask([[1, 0], [1, 1]], block_shape=(8, 8))
+      >>> W = jsparse.BSR(jnp.ones((3, 8, 8)), pattern)
+      >>> (jnp.ones((5, 16)) @ W).shape
+      (5, 16)
+    """
+
+    @classmethod
+    def _entry_shape(cls, op: str, pattern: Pattern) -> tuple[int, ...]:
+        return pattern.block_shape
+
+    @classmethod
+    def from_coo(cls, block_rows: Any, block_cols: Any, blocks: Any, shape: Shape) -> Self:
+        """Like `CSR.from_coo`, for blocks [entries, *block_shape]. `shape` counts elements."""
+        return _from_coo(cls, "BSR.from_coo", block_rows, block_cols, blocks, shape, ndim=3)
+
+    @classmethod
+    def from_dense(cls, matrix: Any, block_shape: Shape) -> Self:
+        """Keeps each block of a concrete matrix that has a non-zero."""
+        pattern, blocks = _nonzero_blocks("BSR.from_dense", matrix, block_shape)
+        return cls(blocks, pattern)
+
+    @classmethod
+    def from_scipy(cls, matrix: Any, block_shape: Shape | None = None) -> Self:
+        """Converts a SciPy BSR as it is, or any SciPy sparse matrix to the given `block_shape`."""
+        op = "BSR.from_scipy"
+        _check_scipy(op, matrix)
+        if block_shape is not None:
+            _, block_shape, _ = validation.shapes(op, matrix.shape, block_shape)
+            matrix = matrix.tobsr(blocksize=block_shape)
+        elif matrix.format != "bsr":
+            raise TypeError(
+                f"{op}: a {type(matrix).__name__} has no blocks. Pass block_shape, or use "
+                "CSR.from_scipy."
+            )
+        return _from_compressed(cls, op, matrix, matrix.blocksize)
+
+    def to_scipy(self) -> scipy.sparse.bsr_array:
+        """A copy as a SciPy `bsr_array`. Half-precision values become float32."""
+        return scipy.sparse.bsr_array(
+            self._scipy_parts(), shape=self.shape, blocksize=self.pattern.block_shape
+        )
+
+
+def from_blocks(blocks: Any, pattern: Pattern) -> CSR | BSR:
+    """A CSR if the blocks are 1 x 1, and otherwise a BSR."""
+    if pattern.block_shape == (1, 1):
+        return CSR._unchecked(blocks.reshape(-1), pattern)
+    return BSR._unchecked(blocks, pattern)
+
+
+def _check_scipy(op: str, matrix: Any) -> None:
+    if not scipy.sparse.issparse(matrix):
+        raise TypeError(
+            f"{op}: expected a SciPy sparse array or matrix, got {type(matrix).__name__}. For a "
+            "dense one, use from_dense."
+        )
+    if matrix.ndim != 2:
+        raise ValueError(f"{op}: expected 2 axes, got shape {matrix.shape}. Reshape it first.")
+
+
+def _from_compressed(cls: type[_Matrix], op: str, matrix: Any, block_shape: Shape) -> _Matrix:
+    pattern = patterns.from_csr(op, matrix.indptr, matrix.indices, matrix.shape, block_shape)
+    return cls(_checks.as_array(op, "data", matrix.data), pattern)
+
+
+def _from_coo(
+    cls: type[_Matrix], op: str, rows: Any, cols: Any, values: Any, shape: Shape, *, ndim: int
+) -> _Matrix:
+    values, rows = _checks.as_array(op, "values", values), _checks.as_indices(op, "rows", rows)
+    if values.ndim != ndim or len(values) != len(rows):
+        expected = f"({len(rows)},{' block rows, block columns' if ndim == 3 else ''})"
+        raise ValueError(f"{op}: {len(rows)} entries need values {expected}, got {values.shape}.")
+    pattern, order = patterns.from_coo(op, rows, cols, shape, values.shape[1:] or (1, 1))
+    return cls(values.at[order].get(unique_indices=True) if len(values) else values, pattern)
+
+
+def _nonzero_blocks(op: str, matrix: Any, block_shape: Any) -> tuple[Pattern, np.ndarray]:
+    matrix = validation.concrete_matrix(op, "the matrix", matrix)
+    _, block_shape, grid = validation.shapes(op, matrix.shape, block_shape)
+    blocks = matrix.reshape(grid[0], block_shape[0], grid[1], block_shape[1]).swapaxes(1, 2)
+    mask = (blocks != 0).any(axis=(2, 3))
+    return Pattern.from_mask(mask, block_shape), blocks[mask]

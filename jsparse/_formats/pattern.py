@@ -1,0 +1,319 @@
+"""Pattern: which entries of a matrix are stored."""
+
+import abc
+import functools
+import hashlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import GetAttrKey
+
+from jsparse import _checks
+from jsparse._formats import orders, validation
+from jsparse._formats.validation import Shape
+from jsparse._native import compat
+from jsparse._primitives.index import Index
+
+
+class Pattern(abc.ABC):
+    """The positions of a sparse matrix's entries, row by row. An entry may be a block.
+
+    Row `r` owns the slots from `indptr[r]` up to `indptr[r + 1]`, and `indices` holds each slot's
+    column. Columns may be unsorted or repeated. A slot whose index is -1 is padding, as are all
+    from `indptr[-1]` on.
+
+    A *static* pattern, which concrete indices give, has no pytree leaves. It is compiled into the
+    program, and compares and hashes by content. A *dynamic* one, which traced indices or `dynamic`
+    give, holds its indices as leaves, so that it can change without recompiling.
+
+    Attributes:
+      shape: the matrix's shape, in elements.
+      block_shape: the shape of an entry; (1, 1) for CSR.
+      indptr: int32 [block rows + 1]. A read-only NumPy array if the pattern is static.
+      indices: int32 [capacity], counting blocks. Likewise.
+    """
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise TypeError("Pattern: build one with Pattern.from_csr or Pattern.from_mask.")
+
+    _shape: Shape
+    _block_shape: Shape
+
+    @staticmethod
+    def from_csr(indptr: Any, indices: Any, shape: Shape, block_shape: Shape = (1, 1)) -> "Pattern":
+        """Builds a pattern from compressed rows. Slots keep the order given.
+
+        Args:
+          indptr: where each block row starts in `indices`, and where the last one ends.
+          indices: each slot's block column. Its length is the capacity. A concrete index out of
+            range is an error; a traced one is padding, which `checkify.index_checks` reports.
+          shape: the matrix's shape, in elements.
+          block_shape: the shape of an entry, which must divide `shape`.
+
+        Example:
+          >>> jsparse.Pattern.from_csr([0, 2, 3], [0, 2, 1], shape=(2, 3))
+          Pattern(shape=(2, 3), entries=3, static)
+        """
+        return from_csr("Pattern.from_csr", indptr, indices, shape, block_shape)
+
+    @staticmethod
+    def from_mask(mask: Any, block_shape: Shape = (1, 1)) -> "Pattern":
+        """Builds a static pattern from a concrete matrix that is non-zero for each stored block.
+
+        Example:
+          >>> jsparse.Pattern.from_mask([[1, 0], [1, 1]], block_shape=(8, 8))
+          Pattern(shape=(16, 16), block_shape=(8, 8), entries=3, static)
+        """
+        op = "Pattern.from_mask"
+        mask = validation.concrete_matrix(op, "mask", mask)
+        block_rows, block_cols = _checks.as_shape(op, "block_shape", block_shape, minimum=1)
+        indptr = np.concatenate([[0], np.cumsum(np.count_nonzero(mask, axis=1))])
+        shape = (mask.shape[0] * block_rows, mask.shape[1] * block_cols)
+        return from_csr(op, indptr, np.nonzero(mask)[1], shape, block_shape)
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def block_shape(self) -> Shape:
+        return self._block_shape
+
+    @property
+    @abc.abstractmethod
+    def indptr(self) -> Any: ...
+
+    @property
+    @abc.abstractmethod
+    def indices(self) -> Any: ...
+
+    @property
+    def capacity(self) -> int:
+        """The number of slots, padding included. At least 1."""
+        return self.indices.shape[-1]
+
+    @property
+    def is_dynamic(self) -> bool:
+        return isinstance(self, DynamicPattern)
+
+    def dynamic(self, capacity: int | None = None) -> "Pattern":
+        """This pattern with its indices as leaves, padded to `capacity` slots if that is given."""
+        op = "dynamic"
+        if capacity is not None:
+            capacity = _checks.as_size(op, "capacity", capacity, minimum=1)
+        if self.is_dynamic and capacity in (None, self.capacity):
+            return self
+        capacity = capacity or self.capacity
+        indptr, indices = self._rows(op)
+        traced = _checks.is_traced(indptr, indices)
+        needed = self.capacity if traced else int(indptr[-1])
+        if capacity < needed:
+            raise ValueError(
+                f"{op}: capacity {capacity} cannot hold the {needed} slots that "
+                f"{'a traced pattern may use' if traced else 'are in use'}. Pass {needed} or more."
+            )
+        validation.check_capacity(op, capacity)
+        xp: Any = jnp if traced else np
+        indices = xp.pad(
+            indices[:capacity], (0, max(0, capacity - len(indices))), constant_values=-1
+        )
+        return DynamicPattern.build(indptr, indices, self.shape, self.block_shape)
+
+    def static(self) -> "Pattern":
+        """This pattern as a constant. Its indices must be concrete. Slots keep their positions."""
+        if not self.is_dynamic:
+            return self
+        indptr, indices = self._rows("static")
+        if _checks.is_traced(indptr, indices):
+            raise TypeError(
+                "static: the pattern is traced, so it cannot become a constant. Call .static() "
+                "outside jit, vmap and scan."
+            )
+        return StaticPattern(indptr, indices, self.shape, self.block_shape)
+
+    @property
+    def _grid(self) -> Shape:
+        """The shape in blocks."""
+        return self.shape[0] // self.block_shape[0], self.shape[1] // self.block_shape[1]
+
+    @abc.abstractmethod
+    def _index(self, op: str) -> Index:
+        """The primitives' operands."""
+
+    @abc.abstractmethod
+    def _rows(self, op: str) -> tuple[Any, Any]:
+        """`indptr` and `indices`, as NumPy arrays unless they are traced."""
+
+    @abc.abstractmethod
+    def _transposed(self) -> "Pattern":
+        """The transpose's pattern, whose slots are in the order of `column_slots`."""
+
+    def _coordinates(self, op: str) -> tuple[Any, Any]:
+        """Each slot's block row and block column, both -1 for padding."""
+        indptr, indices = self._rows(op) if not self.is_dynamic else self._index(op)[:2]
+        return orders.slot_rows(indptr, indices), indices
+
+    @abc.abstractmethod
+    def _size_summary(self) -> str: ...
+
+    def _summary(self) -> str:
+        blocks = "" if self.block_shape == (1, 1) else f"block_shape={self.block_shape}, "
+        return f"shape={self.shape}, {blocks}{self._size_summary()}"
+
+    def __repr__(self) -> str:
+        return f"Pattern({self._summary()})"
+
+
+@jax.tree_util.register_static
+class StaticPattern(Pattern):
+    """Everything derived from the indices is computed once, when first needed."""
+
+    def __init__(self, indptr: Any, indices: Any, shape: Shape, block_shape: Shape) -> None:
+        self._shape, self._block_shape = shape, block_shape
+        self._indptr, self._indices = np.array(indptr, np.int32), np.array(indices, np.int32)
+        self._indptr.flags.writeable = self._indices.flags.writeable = False
+
+    @property
+    def indptr(self) -> np.ndarray:
+        return self._indptr
+
+    @property
+    def indices(self) -> np.ndarray:
+        return self._indices
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        """Checkpoints store this in their keys, so it must never change.
+
+        The first 128 bits of the SHA-256 of: shape, block shape and capacity as little-endian
+        int64; then indptr and indices (padding as -1) as little-endian int32.
+        """
+        sha = hashlib.sha256(np.array([*self.shape, *self.block_shape, self.capacity], "<i8").data)
+        for array in (self.indptr, self.indices):
+            sha.update(array.astype("<i4", copy=False).data)
+        return sha.hexdigest()[:32]
+
+    @functools.cached_property
+    def _entries(self) -> int:
+        return int(np.count_nonzero(self.indices >= 0))
+
+    @functools.cached_property
+    def _device_index(self) -> Index:
+        index = orders.with_column_order(self.indptr, self.indices, self._grid[1])
+        return Index(*map(compat.constant, index))
+
+    @functools.cached_property
+    def _transpose(self) -> "StaticPattern":
+        index = self._device_index
+        return StaticPattern(
+            index.column_indptr, index.column_indices, self.shape[::-1], self.block_shape[::-1]
+        )
+
+    def _index(self, op: str) -> Index:
+        return self._device_index
+
+    def _rows(self, op: str) -> tuple[np.ndarray, np.ndarray]:
+        return self.indptr, self.indices
+
+    def _transposed(self) -> Pattern:
+        return self._transpose
+
+    def _size_summary(self) -> str:
+        padded = "" if self._entries == self.capacity else f"capacity={self.capacity}, "
+        return f"entries={self._entries}, {padded}static"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StaticPattern) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StaticPattern, (self.indptr, self.indices, self.shape, self.block_shape)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class DynamicPattern(Pattern):
+    """The column order is among the leaves, so that it is computed per pattern and not per call."""
+
+    def __init__(self, leaves: Index, shape: Shape, block_shape: Shape) -> None:
+        self._leaves, self._shape, self._block_shape = leaves, shape, block_shape
+
+    @classmethod
+    def build(cls, indptr: Any, indices: Any, shape: Shape, block_shape: Shape) -> "DynamicPattern":
+        """From int32 rows that start at 0, never decrease, and have -1 for all padding."""
+        index = orders.with_column_order(indptr, indices, shape[1] // block_shape[1])
+        # The leaves may be donated, so none may share a buffer with another pattern.
+        return cls(Index(*map(jnp.array, index)), shape, block_shape)
+
+    @property
+    def indptr(self) -> Any:
+        return self._leaves.indptr
+
+    @property
+    def indices(self) -> Any:
+        return self._leaves.indices
+
+    def _index(self, op: str) -> Index:
+        if any(getattr(leaf, "ndim", None) != 1 for leaf in self._leaves):
+            raise ValueError(
+                f"{op}: the pattern's indices are {_checks.describe(self.indices)}, not one list. "
+                "For a stack of patterns, use jax.vmap."
+            )
+        if any(leaf.dtype != jnp.int32 for leaf in self._leaves):
+            raise TypeError(
+                f"{op}: the pattern's indices are {self.indices.dtype}, not int32. Did a cast or "
+                "an optimizer reach them? Take patterns out of the tree first, with jsparse.split."
+            )
+        return Index(*map(jnp.asarray, self._leaves))
+
+    def _rows(self, op: str) -> tuple[Any, Any]:
+        index = self._index(op)
+        if _checks.is_traced(self.indptr, self.indices):
+            return index.indptr, index.indices
+        return np.asarray(self.indptr), np.asarray(self.indices)
+
+    def _transposed(self) -> Pattern:
+        index = self._index("T")
+        return DynamicPattern.build(
+            index.column_indptr, index.column_indices, self.shape[::-1], self.block_shape[::-1]
+        )
+
+    def _size_summary(self) -> str:
+        shape = getattr(self.indices, "shape", ())
+        return f"capacity={shape[-1]}, dynamic" if shape else "dynamic"
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        keys = map(GetAttrKey, Index._fields)
+        return tuple(zip(keys, self._leaves, strict=True)), (self.shape, self.block_shape)
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return tuple(self._leaves), (self.shape, self.block_shape)
+
+    @classmethod
+    def tree_unflatten(cls, shapes: Any, leaves: Any) -> "DynamicPattern":
+        return cls(Index(*leaves), *shapes)
+
+
+def from_clean_rows(indptr: Any, indices: Any, shape: Shape, block_shape: Shape) -> Pattern:
+    """A static pattern from NumPy arrays and a dynamic one from any others. Checks nothing."""
+    if isinstance(indptr, np.ndarray) and isinstance(indices, np.ndarray):
+        return StaticPattern(indptr, indices, shape, block_shape)
+    return DynamicPattern.build(indptr, indices, shape, block_shape)
+
+
+def from_csr(op: str, indptr: Any, indices: Any, shape: Any, block_shape: Any) -> Pattern:
+    shape, block_shape, grid = validation.shapes(op, shape, block_shape)
+    return from_clean_rows(
+        *validation.compressed_rows(op, indptr, indices, grid), shape, block_shape
+    )
+
+
+def from_coo(op: str, rows: Any, cols: Any, shape: Any, block_shape: Any) -> tuple[Pattern, Any]:
+    """A pattern in row-major order, and for each slot the position of its entry in the input."""
+    shape, block_shape, grid = validation.shapes(op, shape, block_shape)
+    rows, cols = validation.coordinates(op, rows, cols, grid)
+    indptr, order = orders.row_major(rows, cols, grid)
+    return from_clean_rows(indptr, cols[order], shape, block_shape), order

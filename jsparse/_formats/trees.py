@@ -1,0 +1,71 @@
+"""Takes dynamic patterns out of a pytree, and puts them back."""
+
+from typing import Any
+
+import jax
+
+from jsparse import _checks
+from jsparse._formats.compressed import BSR, CSR
+from jsparse._formats.matrix import SparseMatrix
+from jsparse._formats.pattern import Pattern
+
+
+def _is_sparse(node: Any) -> bool:
+    return isinstance(node, SparseMatrix | Pattern)
+
+
+def _dynamic_pattern(node: Any) -> Pattern | None:
+    pattern = node.pattern if isinstance(node, SparseMatrix) else node
+    return pattern if isinstance(pattern, Pattern) and pattern.is_dynamic else None
+
+
+def split(tree: Any) -> tuple[Any, Any]:
+    """Separates what can be trained from the integer leaves of dynamic patterns.
+
+    Returns:
+      `(params, patterns)`, both shaped like `tree`. Where `tree` has a dynamic matrix, `params` has
+      its values and `patterns` its pattern. A bare dynamic pattern goes to `patterns`. All else,
+      static matrices included, goes to `params`. The other tree has None there.
+
+    Example:
+      >>> tree = {"w": jsparse.CSR.from_dense(jnp.eye(2)).dynamic(capacity=4)}
+      >>> params, patterns = jsparse.split(tree)
+      >>> loss = lambda params: (jsparse.merge(params, patterns)["w"] @ jnp.ones(2)).sum()
+      >>> print(jax.grad(loss)(params)["w"])
+      [1. 1. 0. 0.]
+    """
+    nodes, structure = jax.tree.flatten(tree, is_leaf=_is_sparse)
+    patterns = [_dynamic_pattern(node) for node in nodes]
+    params = [
+        node if pattern is None else node.values if isinstance(node, SparseMatrix) else None
+        for node, pattern in zip(nodes, patterns, strict=True)
+    ]
+    return jax.tree.unflatten(structure, params), jax.tree.unflatten(structure, patterns)
+
+
+def merge(params: Any, patterns: Any) -> Any:
+    """The inverse of `split`. `params` may also be its gradient, or an update of it."""
+
+    def join(path: Any, pattern: Any, values: Any) -> Any:
+        if pattern is None or values is None:
+            return values if pattern is None else pattern
+        where = f"merge: at {jax.tree_util.keystr(path) or 'the root'}"
+        if not isinstance(pattern, Pattern):
+            raise TypeError(
+                f"{where}, expected a Pattern or None, got {_checks.describe(pattern)}. The order "
+                "is merge(params, patterns)."
+            )
+        # Leading axes are allowed: layers may be stacked for scan or vmap.
+        shape = tuple(getattr(values, "shape", ())) if not _is_sparse(values) else ()
+        if shape[-3:] == (pattern.capacity, *pattern.block_shape):
+            return BSR._unchecked(values, pattern)
+        if shape[-1:] == (pattern.capacity,) and pattern.block_shape == (1, 1):
+            return CSR._unchecked(values, pattern)
+        raise ValueError(
+            f"{where}, values {_checks.describe(values)} do not fit {pattern!r}. Pass the two "
+            "halves of one split."
+        )
+
+    return jax.tree.map_with_path(
+        join, patterns, params, is_leaf=lambda node: node is None or _is_sparse(node)
+    )

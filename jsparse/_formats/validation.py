@@ -1,0 +1,124 @@
+"""Checks users' indices, and puts them in the one form that patterns hold.
+
+That form is int32, with -1 for all padding and at least one slot. Concrete indices that are wrong
+raise an error and give NumPy arrays. Traced ones that are wrong become padding.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jsparse import _checks
+
+Shape = tuple[int, int]
+
+_RANGE_HINT = "Indices count blocks, from 0; shape counts elements."
+
+
+def shapes(op: str, shape: Any, block_shape: Any) -> tuple[Shape, Shape, Shape]:
+    """The shape in elements, the block shape, and the shape in blocks."""
+    shape = _checks.as_shape(op, "shape", shape)
+    block_shape = _checks.as_shape(op, "block_shape", block_shape, minimum=1)
+    if shape[0] % block_shape[0] or shape[1] % block_shape[1]:
+        raise ValueError(
+            f"{op}: block_shape {block_shape} does not divide the shape {shape}. Pad the matrix, "
+            "or choose another block shape."
+        )
+    grid = shape[0] // block_shape[0], shape[1] // block_shape[1]
+    if max(grid) >= _checks.INT32_MAX:
+        raise ValueError(
+            f"{op}: {grid[0]} x {grid[1]} blocks do not fit 32-bit indices. Split the matrix, or "
+            "use larger blocks."
+        )
+    return shape, block_shape, grid
+
+
+def check_capacity(op: str, capacity: int) -> None:
+    if capacity >= _checks.INT32_MAX:
+        raise ValueError(f"{op}: {capacity} entries do not fit 32-bit indices. Split the matrix.")
+
+
+def concrete_matrix(op: str, name: str, matrix: Any) -> np.ndarray:
+    matrix = _checks.as_host_or_traced(op, name, matrix)
+    if _checks.is_traced(matrix):
+        raise TypeError(
+            f"{op}: {name} is traced, so the number of entries is unknown. Convert it outside jit "
+            "and grad, or give from_coo the output of jnp.nonzero(..., size=capacity, "
+            "fill_value=-1)."
+        )
+    if matrix.ndim != 2:
+        raise ValueError(f"{op}: {name} must have 2 axes, got {_checks.describe(matrix)}.")
+    return matrix
+
+
+def _at_least_one_slot(indices: Any) -> Any:
+    return indices if len(indices) else np.full(1, -1, np.int32)
+
+
+def _check_indptr(op: str, indptr: np.ndarray, capacity: int) -> None:
+    if indptr[0] != 0:
+        raise ValueError(f"{op}: indptr must start at 0, got {indptr[0]}.")
+    if (falls := np.flatnonzero(indptr[1:] < indptr[:-1])).size:
+        row = falls[0]
+        raise ValueError(
+            f"{op}: indptr must not decrease, but indptr[{row}:{row + 2}] is "
+            f"{indptr[row : row + 2].tolist()}. It is the running sum of the rows' lengths."
+        )
+    if int(indptr[-1]) > capacity:
+        raise ValueError(
+            f"{op}: indptr ends at {indptr[-1]}, but there are only {capacity} indices. It must "
+            "end at the number of entries."
+        )
+
+
+def compressed_rows(op: str, indptr: Any, indices: Any, grid: Shape) -> tuple[Any, Any]:
+    indptr = _checks.as_indices(op, "indptr", indptr)
+    indices = _checks.as_indices(op, "indices", indices)
+    capacity = len(indices)
+    check_capacity(op, capacity)
+    if len(indptr) != grid[0] + 1:
+        raise ValueError(
+            f"{op}: indptr has {len(indptr)} elements, but {grid[0]} (block) rows need "
+            f"{grid[0] + 1}: the start of each, and the end of the last."
+        )
+    if isinstance(indptr, np.ndarray):
+        _check_indptr(op, indptr, capacity)
+        if isinstance(indices, np.ndarray):
+            used = indices[: indptr[-1]]
+            _checks.check_range(op, "indices", used, grid[1], _RANGE_HINT)
+            padding = np.full(max(capacity, 1) - len(used), -1, np.int32)
+            return indptr.astype(np.int32), np.concatenate([used.astype(np.int32), padding])
+
+    given = _checks.saturate_to_int32(indptr)
+    indptr = jax.lax.cummax(jnp.clip(given, 0, capacity))
+    _checks.report_to_checkify(jnp.where(given < indptr, -1, given), capacity + 1)
+    indices = _checks.saturate_to_int32(_at_least_one_slot(indices))
+    slots = jnp.arange(len(indices), dtype=jnp.int32)
+    indices = jnp.where((slots >= indptr[0]) & (slots < indptr[-1]), indices, -1)
+    return indptr.at[0].set(0), _checks.pad_out_of_range(indices, grid[1])
+
+
+def coordinates(op: str, rows: Any, cols: Any, grid: Shape) -> tuple[Any, Any]:
+    """The position (-1, -1) is padding, even when concrete: it is what `to_coo` gives."""
+    rows, cols = _checks.as_indices(op, "rows", rows), _checks.as_indices(op, "cols", cols)
+    if len(rows) != len(cols):
+        raise ValueError(
+            f"{op}: got {len(rows)} rows and {len(cols)} cols. Give one of each per entry."
+        )
+    check_capacity(op, len(rows))
+    for name, indices, bound in (("rows", rows, grid[0]), ("cols", cols, grid[1])):
+        if isinstance(indices, np.ndarray):
+            _checks.check_range(op, name, indices, bound, _RANGE_HINT, low=-1)
+    rows, cols = _at_least_one_slot(rows), _at_least_one_slot(cols)
+    if not _checks.is_traced(rows, cols):
+        if (half := np.flatnonzero((rows < 0) != (cols < 0))).size:
+            raise ValueError(
+                f"{op}: entry {half[0]} is at ({rows[half[0]]}, {cols[half[0]]}). Negative indices "
+                "do not wrap; padding is (-1, -1)."
+            )
+        return rows.astype(np.int32), cols.astype(np.int32)
+    rows, cols = _checks.pad_out_of_range(rows, grid[0]), _checks.pad_out_of_range(cols, grid[1])
+    padding = (rows < 0) | (cols < 0)
+    return jnp.where(padding, -1, rows), jnp.where(padding, -1, cols)

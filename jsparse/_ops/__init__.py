@@ -1,0 +1,1 @@
+"""The public ops: each checks its arguments and then binds a primitive."""

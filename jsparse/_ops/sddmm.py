@@ -1,0 +1,82 @@
+"""sddmm: a dense product, sampled on a pattern."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jsparse._formats.compressed import BSR, CSR, from_blocks
+from jsparse._formats.pattern import Pattern
+from jsparse._native.backends import current_backend
+from jsparse._ops.arguments import as_dense, as_precision
+from jsparse._primitives.index import Index
+from jsparse._primitives.products import bind_sddmm
+
+
+def sddmm(a: Any, b: Any, pattern: Pattern, *, precision: Any = None) -> CSR | BSR:
+    """Computes `a @ b` only where `pattern` has entries.
+
+    Args:
+      a: a dense matrix [rows, depth].
+      b: a dense matrix [depth, columns].
+      pattern: a pattern of shape (rows, columns).
+      precision: as for `spmm`.
+
+    Returns:
+      A `CSR` on `pattern`, or a `BSR` if its blocks are larger than 1 x 1. Duplicate entries
+      each get the whole value, and padding gets zeros.
+
+    Example:
+      >>> a = jnp.array([[1.0, 2.0], [3.0, 4.0]])
+      >>> print(jsparse.sddmm(a, a.T, jsparse.Pattern.from_mask(jnp.eye(2))).values)
+      [ 5. 25.]
+    """
+    if not isinstance(pattern, Pattern):
+        raise TypeError(
+            f"sddmm: pattern must be a Pattern, got {type(pattern).__name__}. Pass a sparse "
+            "matrix's .pattern, or use Pattern.from_mask."
+        )
+    a, b = as_dense("sddmm", "a", a), as_dense("sddmm", "b", b)
+    if a.ndim != 2 or b.ndim != 2:
+        raise ValueError(
+            f"sddmm: a and b must have 2 axes each, got {a.shape} and {b.shape}. For batches or "
+            "heads, use jax.vmap."
+        )
+    if a.shape[1] != b.shape[0] or (a.shape[0], b.shape[1]) != pattern.shape:
+        rows, cols = pattern.shape
+        raise ValueError(
+            f"sddmm: cannot sample {a.shape} @ {b.shape} on a pattern of shape {pattern.shape}: "
+            f"a must be ({rows}, depth) and b (depth, {cols})."
+        )
+    blocks = _sample(
+        pattern._index("sddmm"),
+        a,
+        b,
+        block_shape=pattern.block_shape,
+        precision=as_precision("sddmm", precision),
+    )
+    return from_blocks(blocks, pattern)
+
+
+@functools.partial(jax.jit, static_argnames=("block_shape", "precision"), inline=True)
+def _sample(
+    index: Index,
+    a: jax.Array,
+    b: jax.Array,
+    *,
+    block_shape: tuple[int, int],
+    precision: jax.lax.Precision,
+) -> jax.Array:
+    dtype = jnp.result_type(a, b)
+    return bind_sddmm(
+        index,
+        a.astype(dtype),
+        b.astype(dtype),
+        block_shape=block_shape,
+        a_features_last=False,
+        b_features_last=True,
+        dtype=dtype,
+        precision=precision,
+        backend=current_backend(),
+    )

@@ -1,0 +1,104 @@
+"""spmm: the product of a sparse and a dense matrix, in either order."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jsparse._formats.matrix import SparseMatrix
+from jsparse._native.backends import current_backend
+from jsparse._ops.arguments import as_dense, as_precision
+from jsparse._primitives.index import Index
+from jsparse._primitives.products import bind_spmm
+
+
+def spmm(A: Any, x: Any, *, reduce: str = "sum", precision: Any = None) -> jax.Array:
+    """Computes `A @ x`, where one of the two is a `CSR` or a `BSR`.
+
+    Shapes and dtypes follow `jnp.matmul`: the dense operand may be a vector or have leading batch
+    axes. Half-precision types accumulate in float32.
+
+    Args:
+      A: the sparse matrix; or the dense operand, for a product with the sparse one on the right.
+      x: the other operand.
+      reduce: how a row's terms combine. Only "sum".
+      precision: None or "highest" for full float32. Anything less lets a GPU use tf32.
+
+    Returns:
+      A dense array.
+
+    Example:
+      >>> A = jsparse.CSR.from_coo([0, 1], [2, 0], [2.0, 3.0], shape=(2, 3))
+      >>> print(jsparse.spmm(A, jnp.array([1.0, 10.0, 100.0])))
+      [200.   3.]
+    """
+    if reduce != "sum":
+        raise ValueError(f"spmm: reduce must be 'sum', got {reduce!r}.")
+    sparse_first = isinstance(A, SparseMatrix)
+    matrix, dense = (A, x) if sparse_first else (x, A)
+    if not isinstance(matrix, SparseMatrix):
+        raise TypeError(
+            f"spmm: one operand must be a CSR or a BSR, got {type(A).__name__} and "
+            f"{type(x).__name__}. Convert it with from_scipy, from_dense or from_jax_sparse."
+        )
+    dense = as_dense("spmm", "the other operand", dense)
+    _check_shapes(matrix, dense, sparse_first)
+    stored = matrix._transpose_of or matrix
+    return _product(
+        stored.pattern._index("spmm"),
+        stored._checked_values("spmm"),
+        dense,
+        # x @ A is (A^T x^T)^T, and reading x as features-last does both outer transposes.
+        transpose=(stored is matrix) != sparse_first,
+        features_last=not sparse_first,
+        precision=as_precision("spmm", precision),
+    )
+
+
+def _check_shapes(matrix: SparseMatrix, dense: jax.Array, sparse_first: bool) -> None:
+    if dense.ndim == 0:
+        raise ValueError("spmm: the dense operand is a scalar. To scale a matrix, use *.")
+    needed = matrix.shape[1] if sparse_first else matrix.shape[0]
+    axis, other_axis = (-2, -1) if sparse_first else (-1, -2)
+    if dense.shape[axis if dense.ndim > 1 else 0] == needed:
+        return
+    shapes = (f"sparse {matrix.shape}", f"dense {dense.shape}")
+    left, right = shapes if sparse_first else reversed(shapes)
+    which = "last" if dense.ndim == 1 or not sparse_first else "second-to-last"
+    message = f"spmm: cannot multiply {left} by {right}: the dense {which} axis must be {needed}."
+    if dense.ndim > 1 and dense.shape[other_axis] == needed:
+        message += " It looks transposed; try " + ("x @ A.T." if sparse_first else "A.T @ x.")
+    raise ValueError(message)
+
+
+# Jitted, so that an eager call is one dispatch. Patterns of one size share a compilation.
+@functools.partial(
+    jax.jit, static_argnames=("transpose", "features_last", "precision"), inline=True
+)
+def _product(
+    index: Index,
+    values: jax.Array,
+    x: jax.Array,
+    *,
+    transpose: bool,
+    features_last: bool,
+    precision: jax.lax.Precision,
+) -> jax.Array:
+    dtype = jnp.result_type(values, x)
+    blocks = values if values.ndim == 3 else values[:, None, None]
+    width_axis = -2 if features_last else -1
+    y = bind_spmm(
+        index,
+        blocks.astype(dtype),
+        (jnp.expand_dims(x, width_axis) if x.ndim == 1 else x).astype(dtype),
+        transpose=transpose,
+        x_features_last=features_last,
+        y_features_last=features_last,
+        precision=precision,
+        backend=current_backend(),
+    )
+    return jnp.squeeze(y, width_axis) if x.ndim == 1 else y
+
+
+SparseMatrix._matmul = spmm
