@@ -5,7 +5,7 @@ add_handlers(cpu_handlers ffi/cpu_binding.h ../ffi/group.cc detect.cc device.cc 
 function(add_cpu_back_end isa)
   add_back_end(${isa} scratch.cc sddmm.cc spmm.cc)
   target_link_libraries(jsparse_${isa} PRIVATE cpu_handlers)
-  target_compile_options(jsparse_${isa} PRIVATE -Wno-psabi ${ARGN})
+  target_compile_options(jsparse_${isa} PRIVATE -ffp-contract=off -Wno-psabi ${ARGN})
   # A library may load only where it can run; keep its symbols away from its siblings'.
   if(NOT APPLE)
     target_link_options(jsparse_${isa} PRIVATE LINKER:-Bsymbolic)

@@ -1,0 +1,140 @@
+// Where the CSR kernels read the dense rows that a pattern's columns select.
+//
+// Each entry loads one row and does little with it, so the speed is that of the cache level that
+// holds the rows. If rows are used often enough, a worker packs a panel narrow enough for its L2
+// cache. Otherwise rows are read in place, wide, and prefetched.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+
+#include "cpu/knob.h"
+#include "cpu/panel.h"
+#include "cpu/scratch.h"
+
+namespace jsparse {
+
+// A panel's row, or its sums, must fit in registers.
+inline constexpr int kMaxRowVectors = 8;
+
+template <class T>
+struct GatherPlan {
+  using A = Accumulator<T>;
+
+  Panels panels;
+
+  GatherPlan(const Pattern& pattern, Dense<const T> dense)
+      : panels(dense.width, widest_panel(pattern, dense), kLanes<T>),
+        must_pack_(!dense.features_first()),
+        features_(dense.features),
+        reuse_(reuse(pattern, dense)) {}
+
+  int64_t packed_stride() const {
+    const int64_t width = panels.width;
+    return width < kLanes<T> ? std::bit_ceil<uint64_t>(width) : round_up(width, kLanes<T>);
+  }
+  int64_t packed_bytes() const { return features_ * packed_stride() * sizeof(A); }
+
+  // Whether to pack, if each panel's entries are shared among this many workers. The sums are the
+  // same either way.
+  bool packs(int64_t sharers) const {
+    const bool packed_already = std::is_same_v<T, A> && panels.total == packed_stride();
+    return must_pack_ ||
+           (!packed_already && packed_bytes() <= kL2Bytes && reuse_ >= kReuseToPack * sharers);
+  }
+
+  // Every worker has its own panel, so large ones limit how many can work.
+  int limit_workers(int workers) const {
+    if (!must_pack_) return workers;
+    const int64_t budget = std::max<int64_t>(2 * features_ * panels.total * sizeof(A), 256 << 20);
+    return static_cast<int>(std::clamp<int64_t>(budget / (packed_bytes() + 1), 1, workers));
+  }
+
+ private:
+  static constexpr int64_t kReuseToPack = 4;
+
+  static int64_t reuse(const Pattern& pattern, Dense<const T> dense) {
+    return pattern.capacity / std::max<int64_t>(dense.features, 1);
+  }
+
+  static int64_t widest_panel(const Pattern& pattern, Dense<const T> dense) {
+    constexpr int64_t kWidest = kMaxRowVectors * kLanes<T>, kLine = kLineBytes / sizeof(A);
+    const int64_t fits = kL2Bytes / sizeof(A) / std::max<int64_t>(dense.features, 1);
+    if (dense.features_first() && (fits < 2 * kLine || reuse(pattern, dense) < 2 * kReuseToPack)) {
+      return kWidest;
+    }
+    // Half of the cache is left to the entries and the output that stream through it.
+    return knob("W", std::clamp<int64_t>(std::bit_floor<uint64_t>(fits / 2),
+                                         knob("MINW", 2) * kLine, kWidest));
+  }
+
+  bool must_pack_;
+  int64_t features_, reuse_;
+};
+
+// One worker's rows.
+template <class T>
+class GatherSource {
+  using A = Accumulator<T>;
+
+ public:
+  GatherSource(const GatherPlan<T>& plan, Dense<const T> like, bool packs, Scratch& scratch)
+      : packs_(packs) {
+    const int64_t stride = plan.packed_stride(), size = like.features * stride;
+    if (packs) packed_ = {scratch.take<A>(size), stride, stride, nullptr};
+    if (packs) packed_.end = packed_.data + size;
+    const int64_t bytes = packs ? plan.packed_bytes() : like.size() * sizeof(T);
+    is_far_ = bytes > knob("FAR", kL2Bytes);
+  }
+
+  // Whether the rows are beyond the L2 cache, and so worth prefetching.
+  bool is_far() const { return is_far_; }
+
+  // Calls body(panel) with a Panel of T or of A that has a row per feature.
+  template <class Body>
+  void with_panel(Dense<const T> dense, Range columns, Body&& body) {
+    const Range features = {0, dense.features};
+    if (!packs_) return body(view(dense, features, columns));
+    if (const T* origin = dense.at(0, columns.begin); origin != origin_) {
+      pack(dense, features, columns, packed_);
+      origin_ = origin;
+    }
+    body(Panel<const A>{packed_.data, packed_.stride, columns.size(), packed_.end});
+  }
+
+ private:
+  bool packs_, is_far_;
+  Panel<A> packed_ = {};
+  const T* origin_ = nullptr;
+};
+
+// Reads rows of V vectors, the last of which may be partial.
+template <int V, class S>
+class RowReader {
+ public:
+  static constexpr int kLast = (V - 1) * kLanes<S>;
+
+  RowReader(Panel<const S> panel, const Pattern& pattern)
+      : panel_(panel), tail_(panel.width - kLast, panel.end), pattern_(pattern) {}
+
+  const S* row(int32_t col) const { return panel_.row(col); }
+
+  JSPARSE_INLINE Wide<S> vector(const S* row, int v) const {
+    return v == V - 1 ? tail_.load(row + kLast) : load(row + v * kLanes<S>);
+  }
+
+  // Starts fetching the row of an entry some way after `entry`.
+  JSPARSE_INLINE void prefetch_after(int64_t entry) const {
+    constexpr int64_t kBytes = V * kLanes<S> * sizeof(S);
+    constexpr int64_t kAhead = std::clamp<int64_t>(4096 / kBytes, 8, 32);
+    const int32_t col = pattern_.indices[std::min(entry + kAhead, pattern_.capacity - 1)];
+    if (pattern_.has_column(col)) prefetch(row(col), 0, kBytes);
+  }
+
+ private:
+  Panel<const S> panel_;
+  Prefix<S> tail_;
+  Pattern pattern_;
+};
+
+}  // namespace jsparse

@@ -1,0 +1,77 @@
+// Cuts a pattern into chunks of about equal work for spmm.
+//
+// A chunk is a run of whole rows, or one piece of a row that would be too long for a single task.
+// The cuts depend on the problem alone, never on the thread count, so neither do the sums.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "core/operands.h"
+
+namespace jsparse {
+
+struct Chunk {
+  Range rows;
+  Range limits;   // only these entries count
+  int64_t piece;  // which partial sum this is, or -1 for whole rows
+
+  Range entries(const Pattern& pattern, int64_t row) const {
+    return {std::max<int64_t>(pattern.indptr[row], limits.begin),
+            std::min<int64_t>(pattern.indptr[row + 1], limits.end)};
+  }
+};
+
+// The first row in [low, high] for which `reached` holds, or else `high`.
+template <class Predicate>
+int64_t first_row(int64_t low, int64_t high, Predicate reached) {
+  while (low < high) {
+    const int64_t middle = (low + high) / 2;
+    reached(middle) ? high = middle : low = middle + 1;
+  }
+  return low;
+}
+
+struct RowPlan {
+  struct SplitRow {
+    int64_t row;
+    Range pieces;
+  };
+
+  std::vector<Chunk> chunks;
+  std::vector<SplitRow> split_rows;
+  int64_t pieces = 0;
+
+  // Work is counted in entries, plus one for each row. A chunk gets about `grain` of it.
+  RowPlan(const Pattern& pattern, int64_t grain) {
+    // A piece must be long enough to repay writing and adding its partial sum.
+    const int64_t piece_size = std::max(grain, ceil_div(2048, pattern.block_cols));
+    int64_t split_until = 0;  // bounds the pieces even if indptr is corrupt
+    for (int64_t row = 0; row < pattern.rows;) {
+      const Range entries = {pattern.start(row), pattern.start(row + 1)};
+      if (entries.size() >= 2 * piece_size && entries.begin >= split_until) {
+        split(row++, entries, entries.size() / piece_size);
+        split_until = entries.end;
+        continue;
+      }
+      const int64_t limit = entries.begin + row + grain;
+      const int64_t end = first_row(row + 1, pattern.rows, [&](int64_t next) {
+        return pattern.start(next + 1) + next + 1 > limit;
+      });
+      chunks.push_back({{row, end}, {0, pattern.capacity}, -1});
+      row = end;
+    }
+  }
+
+ private:
+  void split(int64_t row, Range entries, int64_t count) {
+    split_rows.push_back({row, {pieces, pieces + count}});
+    const auto cut = [&](int64_t i) { return entries.begin + entries.size() * i / count; };
+    for (int64_t i = 0; i < count; ++i) {
+      chunks.push_back({{row, row + 1}, {cut(i), cut(i + 1)}, pieces++});
+    }
+  }
+};
+
+}  // namespace jsparse

@@ -1,0 +1,172 @@
+// spmm for blocks, with lanes along the width.
+//
+// A block row is a dense product whose depth is scattered. Its blocks are taken a few at a time,
+// as many as fit the L1 cache with their parts of x, and register tiles sweep over those. Each
+// tile also prefetches its share of the blocks that come next.
+#pragma once
+
+#include "core/ops.h"
+#include "cpu/block_cache.h"
+#include "cpu/knob.h"
+#include "cpu/panel.h"
+#include "cpu/row_plan.h"
+#include "cpu/tile.h"
+
+namespace jsparse {
+
+// An entry's stored block, or null for padding.
+template <class T>
+JSPARSE_INLINE const T* find_block(const Spmm<T>& p, int64_t entry) {
+  const int64_t slot = p.slots ? static_cast<uint32_t>(p.slots[entry]) : entry;
+  if (slot >= p.pattern.capacity || !p.pattern.has_column(p.pattern.indices[entry])) return nullptr;
+  return p.values + slot * p.pattern.block_size();
+}
+
+// One block times its part of x, and the block to prefetch meanwhile.
+template <class A>
+struct BlockTerm {
+  const A* block;
+  const A* x;
+  const char* upcoming;
+};
+
+template <class A>
+struct BlockSweep {
+  const BlockTerm<A>* terms;
+  int64_t count;
+  int64_t block_rows, depth;
+  int64_t stride;          // of x and of the sums
+  int64_t prefetch_bytes;  // per term and tile
+
+  // Adds the terms to `sums`, or overwrites them if `fresh`.
+  template <bool Transposed>
+  [[gnu::noinline]] void run(A* sums, int64_t vectors, bool fresh) const {
+    int64_t prefetched = 0;
+    for (int64_t v = 0; v < vectors; v += next_tile_vectors(vectors - v)) {
+      with_constant<kTileVectors>(next_tile_vectors(vectors - v), [&]<int V>() {
+        for_each_row_tile(block_rows, [&]<int R>(int64_t row) {
+          tile<R, V, Transposed>(row, v * kLanes<A>, sums, fresh, prefetched);
+          prefetched += prefetch_bytes;
+        });
+      });
+    }
+  }
+
+ private:
+  template <int R, int V, bool Transposed>
+  [[gnu::noinline]] void tile(int64_t row, int64_t column, A* sums, bool fresh,
+                              int64_t prefetched) const {
+    const int64_t row_stride = Transposed ? 1 : depth, step = Transposed ? block_rows : 1;
+    const auto at = [sums = sums + row * stride + column, stride = stride](int i, int v) {
+      return sums + i * stride + v * kLanes<A>;
+    };
+    Tile<A, R, V> tile;
+    tile.for_each([&](auto& sum, int i, int v) { sum = fresh ? Vec<A>{} : load(at(i, v)); });
+    for (const BlockTerm<A>* term = terms; term < terms + count; ++term) {
+      prefetch(term->upcoming, prefetched, prefetch_bytes);
+      const A* x[V];
+#pragma GCC unroll 4
+      for (int v = 0; v < V; ++v) x[v] = term->x + column + v * kLanes<A>;
+      tile.accumulate(term->block + row * row_stride, row_stride, step, x, stride, depth);
+    }
+    tile.for_each([&](auto& sum, int i, int v) { store(at(i, v), sum); });
+  }
+};
+
+template <class T>
+class BsrSpmm {
+  using A = Accumulator<T>;
+  static constexpr int64_t kMaxTerms = 32;
+
+ public:
+  struct Plan {
+    Panels panels;
+    int limit_workers(int workers) const { return workers; }
+  };
+  static constexpr bool kWritesExactWidth = false;
+
+  static Plan plan(const Spmm<T>& p) {
+    constexpr int64_t kLine = kLineBytes / sizeof(A);
+    const int64_t fits = kL2Bytes / 2 / sizeof(A) / std::max<int64_t>(p.x.features, 1);
+    return {Panels(p.x.width, knob("W", fits >= 4 * kLine ? 4 * kLine : 2 * kLine), kLanes<T>)};
+  }
+  static int64_t cycles_per_entry(const Spmm<T>& p, int64_t width) {
+    return 8 + p.pattern.block_size() * ceil_div(width * sizeof(A), 64);
+  }
+
+  BsrSpmm(const Spmm<T>& p, const Plan& plan, int64_t sharers, Scratch& scratch)
+      : stride_(round_up(plan.panels.width, kLanes<T>)),
+        cache_(p.pattern.cols, p.pattern.block_cols * stride_, scratch),
+        packs_ahead_(cache_.fits_all() &&
+                     p.pattern.capacity >= knob("AHEAD", 2) * sharers * p.pattern.cols) {
+    const int64_t kL1Budget = knob("L1", 16 << 10);
+    const int64_t term_bytes = p.pattern.block_cols * (p.pattern.block_rows + stride_) * sizeof(A);
+    max_terms_ = std::clamp<int64_t>(kL1Budget / term_bytes, 1, kMaxTerms);
+    ahead_ = max_terms_ * knob("PF", 1);
+    if (!std::is_same_v<T, A>) widened_ = scratch.take<A>(max_terms_ * p.pattern.block_size());
+  }
+
+  // `out` has the stride of a packed panel.
+  void multiply(const Spmm<T>& p, Range columns, Chunk chunk, Panel<A> out) {
+    const Pattern& pattern = p.pattern;
+    if (cache_.switch_to(p.x.at(0, columns.begin)) && packs_ahead_ && pattern.cols > 0) {
+      // In order, the reads stream.
+      for (int32_t col = 0; col < pattern.cols; ++col) cache_.claim(col);
+      pack(p.x, {0, p.x.features}, columns, make_panel(cache_[0], p.x.features, stride_, stride_));
+    }
+    const int64_t vectors = ceil_div(columns.size(), kLanes<T>);
+    const int64_t tiles = ceil_div(pattern.block_rows, kTileRows) * ceil_div(vectors, kTileVectors);
+    const int64_t share = round_up(ceil_div(pattern.block_size() * sizeof(T), tiles), kLineBytes);
+    for (int64_t row = chunk.rows.begin; row < chunk.rows.end; ++row) {
+      A* sums = out.row((row - chunk.rows.begin) * pattern.block_rows);
+      block_row(p, columns, chunk.entries(pattern, row), sums, vectors, share);
+    }
+  }
+
+ private:
+  void block_row(const Spmm<T>& p, Range columns, Range entries, A* sums, int64_t vectors,
+                 int64_t prefetch_bytes) {
+    const Pattern& pattern = p.pattern;
+    const int64_t depth = pattern.block_cols;
+    BlockTerm<A> terms[kMaxTerms];
+    BlockSweep<A> sweep = {terms, 0, pattern.block_rows, depth, stride_, prefetch_bytes};
+    bool fresh = true;
+    const auto flush = [&] {
+      p.slots ? sweep.template run<true>(sums, vectors, fresh)
+              : sweep.template run<false>(sums, vectors, fresh);
+      sweep.count = 0, fresh = false;
+    };
+    for (int64_t e = entries.begin; e < entries.end; ++e) {
+      const T* block = find_block(p, e);
+      if (!block) continue;
+      const int32_t col = pattern.indices[e];
+      if (!cache_.holds(col)) {
+        if (sweep.count > 0 && cache_.would_evict(col)) flush();  // a term may still need it
+        pack(p.x, {col * depth, (col + 1) * depth}, columns,
+             make_panel(cache_.claim(col), depth, stride_, stride_));
+      }
+      const T* upcoming = find_block(p, std::min(e + ahead_, pattern.capacity - 1));
+      terms[sweep.count] = {widened(block, sweep.count, pattern.block_size()), cache_[col],
+                            reinterpret_cast<const char*>(upcoming ? upcoming : block)};
+      if (++sweep.count == max_terms_) flush();
+    }
+    if (sweep.count > 0 || fresh) flush();
+  }
+
+  const A* widened(const T* block, int64_t term, int64_t size) {
+    if constexpr (std::is_same_v<T, A>) {
+      return block;
+    } else {
+      convert(block, widened_ + term * size, size);
+      return widened_ + term * size;
+    }
+  }
+
+  int64_t stride_;
+  BlockCache<A> cache_;
+  bool packs_ahead_;
+  int64_t max_terms_, ahead_;
+  A* widened_ = nullptr;
+};
+
+}  // namespace jsparse
