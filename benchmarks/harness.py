@@ -1,0 +1,133 @@
+"""Times entrants in turns, after checking each one's result against float64."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from absl import flags
+
+_WORKLOADS = flags.DEFINE_list("workloads", None, "Rows to run, such as pruned-90. Default: all.")
+_ENTRANTS = flags.DEFINE_list("entrants", None, "Entrants, such as jsparse,mkl. Default: all.")
+_REPEATS = flags.DEFINE_integer("repeats", 7, "Turns that each entrant gets.", lower_bound=1)
+
+# Longer than any entrant's threads keep spinning after its last call.
+_PAUSE_SECONDS = 0.015
+# A turn is as many calls as fit in this time, and at least one.
+_TURN_SECONDS = 0.025
+# An entrant that is this many times slower than the best peer gets a single turn.
+_HOPELESS = 4
+
+# Why an entrant could not take part, by its name.
+missing: dict[str, str] = {}
+_seen: dict[str, set[str]] = {"workloads": set(), "entrants": set()}
+
+
+class Entrant(NamedTuple):
+    """One way to compute a result.
+
+    Attributes:
+      run: computes it. The harness waits for a JAX array, or for a tuple, list or dict of pytrees.
+      expected: the result in float64; an array or a tuple of them.
+      read: turns the output of `run` into the form of `expected`. It is not timed.
+      tolerance: the largest error allowed, relative to the largest expected element.
+    """
+
+    run: Callable[[], Any]
+    expected: Any
+    read: Callable[[Any], Any] = lambda output: output
+    tolerance: float = 2e-5
+
+
+# Builds an entrant only if it is selected. None means that it cannot do this workload.
+Builder = Callable[[], Entrant | None]
+
+
+def _selected(flag: flags.FlagHolder, name: str) -> bool:
+    _seen[flag.name].add(name)
+    return flag.value is None or name in flag.value
+
+
+def selected(workload: str) -> bool:
+    return _selected(_WORKLOADS, workload)
+
+
+def unmatched_flags() -> list[str]:
+    """A message for each name in the flags that no table has asked about."""
+    return [
+        f"--{flag.name}: nothing is named {name!r}. Choose from {sorted(_seen[flag.name])}."
+        for flag in (_WORKLOADS, _ENTRANTS)
+        for name in flag.value or ()
+        if name not in _seen[flag.name]
+    ]
+
+
+def race(builders: Mapping[str, Builder]) -> dict[str, float]:
+    """The median seconds per call of each entrant that took part.
+
+    `--entrants` selects by the part of a name before any slash, as in "jsparse/step".
+    """
+    entrants = _build(builders)
+    for name, entrant in entrants.items():
+        _check(name, entrant)  # also compiles
+    times = {name: _turn(entrant) for name, entrant in entrants.items()}
+    first = {name: statistics.median(calls) for name, calls in times.items()}
+    peers = [seconds for name, seconds in first.items() if not _is_yardstick(name)]
+    limit = _HOPELESS * min(peers, default=np.inf)
+    contenders = [name for name in times if first[name] <= limit or _is_yardstick(name)]
+    for _ in range(_REPEATS.value - 1):
+        for name in contenders:
+            times[name] += _turn(entrants[name])
+    return {name: statistics.median(calls) for name, calls in times.items()}
+
+
+def _is_yardstick(name: str) -> bool:
+    """Whether targets depend on this entrant's time, however slow it is."""
+    return name.startswith(("jsparse", "dense"))
+
+
+def _build(builders: Mapping[str, Builder]) -> dict[str, Entrant]:
+    entrants = {}
+    for name, build in builders.items():
+        if not _selected(_ENTRANTS, name.partition("/")[0]):
+            continue
+        try:
+            entrant = build()
+        except ImportError as error:
+            missing[name] = str(error)
+            continue
+        if entrant is not None:
+            entrants[name] = entrant
+    return entrants
+
+
+def _check(name: str, entrant: Entrant) -> None:
+    results = jax.tree.leaves(entrant.read(entrant.run()))
+    for result, expected in zip(results, jax.tree.leaves(entrant.expected), strict=True):
+        result = np.asarray(result)
+        if result.shape != expected.shape:
+            raise AssertionError(f"{name} gave shape {result.shape}, not {expected.shape}.")
+        error = np.abs(result - expected).max() / np.abs(expected).max()
+        if not error <= entrant.tolerance:
+            raise AssertionError(f"{name} is off by {error:.2g} of the largest element.")
+
+
+def _wait(output: Any) -> None:
+    """Like `jax.block_until_ready`, which would add microseconds to other libraries' calls."""
+    if isinstance(output, jax.Array):
+        output.block_until_ready()
+    elif isinstance(output, tuple | list | dict):
+        jax.block_until_ready(output)
+
+
+def _turn(entrant: Entrant) -> list[float]:
+    time.sleep(_PAUSE_SECONDS)
+    calls: list[float] = []
+    deadline = time.perf_counter() + _TURN_SECONDS
+    while not calls or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        _wait(entrant.run())
+        calls.append(time.perf_counter() - start)
+    return calls
