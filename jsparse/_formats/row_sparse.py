@@ -1,0 +1,238 @@
+"""RowSparse: the gradient of a table, held as the rows that it touches."""
+
+import functools
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import GetAttrKey
+
+from jsparse import _checks
+from jsparse._formats import bags as given_bags
+from jsparse._formats.bags import Bags
+from jsparse._primitives import bags
+from jsparse._primitives.distinct import distinct
+from jsparse._primitives.products import accumulator_dtype
+from jsparse._primitives.update import RowGradient
+
+_FIELDS = ("ids", "values", "offsets", "weights", "_mean_bags")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class RowSparse:
+    """A table's gradient, which an optimizer applies at the cost of the rows touched.
+
+    It has one of two forms. With one value per id, row `ids[i]` gets `values[i]`. With one value
+    per bag, `values` is the gradient of `embedding_bag`'s output, and the other arguments are that
+    call's; no array of [ids, dim] is then built. Duplicate ids add up, and -1 is padding.
+
+    `a + b`, `a - b`, `-a`, `a * scalar` and `a / scalar` work. A sum holds the ids of both terms.
+
+    Args:
+      ids: integers of any shape; [n] with `offsets`.
+      values: [*ids.shape, dim], one per id. Or one per bag: [bags, dim] with `offsets`, and
+        [*ids.shape[:-1], dim] without.
+      offsets: [bags + 1], as for `embedding_bag`.
+      weights: a factor for each id.
+      mode: "sum" or "mean", as for `embedding_bag`.
+
+    Example:
+      >>> grad = jsparse.RowSparse([2, 0, 2], jnp.array([[1.0], [5.0], [2.0]]))
+      >>> print(grad.to_dense(3).ravel())
+      [5. 0. 3.]
+    """
+
+    # Makes NumPy leave `scalar * gradient` to us.
+    __array_ufunc__ = None
+
+    def __init__(
+        self, ids: Any, values: Any, offsets: Any = None, *, weights: Any = None, mode: str = "sum"
+    ) -> None:
+        op = "RowSparse"
+        if mode not in ("sum", "mean"):
+            raise ValueError(
+                f"{op}: mode must be 'sum' or 'mean', got {mode!r}. For the gradient of 'max', "
+                "use gather_rows."
+            )
+        self.ids = given_bags.as_ids(op, ids)
+        self.values = _checks.as_array(op, "values", values)
+        self.offsets = None if offsets is None else given_bags.as_offsets(op, offsets, self.ids)
+        self.weights = None if weights is None else given_bags.as_weights(op, weights, self.ids)
+        self.mode = mode
+        # In a sum of both modes, which bags take the mean. None means all, if the mode is "mean".
+        self._mean_bags: Any = None
+        self._check(op)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.values.dtype
+
+    def to_dense(self, num_rows: int) -> jax.Array:
+        """The gradient of a table of `num_rows` rows, as an array [num_rows, dim]."""
+        num_rows = _checks.as_size("to_dense", "num_rows", num_rows)
+        self._check("to_dense", num_rows)
+        return _to_dense(self, num_rows)
+
+    def __add__(self, other: Any) -> Self:
+        if isinstance(other, int) and other == 0:  # where Python's sum starts
+            return self
+        if not isinstance(other, RowSparse):
+            raise TypeError(
+                f"+: needs two RowSparse gradients, got {_checks.describe(other)}. To add a dense "
+                "one, use .to_dense(num_rows)."
+            )
+        self._check("+")
+        other._check("+")
+        if self.values.shape[-1] != other.values.shape[-1]:
+            raise ValueError(
+                f"+: the rows differ in length: {self!r} and {other!r}. Add gradients of one table."
+            )
+        return _concatenate(self, other)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> Self:
+        return self + -other
+
+    def __neg__(self) -> Self:
+        return self._with_values(-self.values)
+
+    def __mul__(self, scalar: Any) -> Self:
+        return self._with_values(self.values * _as_scalar("*", scalar))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, scalar: Any) -> Self:
+        return self._with_values(self.values / _as_scalar("/", scalar))
+
+    def __array__(self, *_: Any, **__: Any) -> Any:
+        raise TypeError("A RowSparse does not become dense implicitly. Use .to_dense(num_rows).")
+
+    def __repr__(self) -> str:
+        parts = [
+            f"{name}={_checks.describe(array)}"
+            for name in _FIELDS[:4]
+            if (array := getattr(self, name)) is not None
+        ]
+        return f"RowSparse({', '.join(parts)}, mode={self.mode!r})"
+
+    def _with_values(self, values: jax.Array) -> Self:
+        leaves = (self.ids, values, self.offsets, self.weights, self._mean_bags)
+        return self.tree_unflatten(self.mode, leaves)
+
+    def _check(self, op: str, rows: int | None = None) -> None:
+        """Unflattening checks nothing: `vmap` returns stacks, and `tree.map` reaches the ids."""
+        ids, shape = self.ids, self.values.shape
+        if any(
+            array is not None and not jnp.issubdtype(array.dtype, jnp.integer)
+            for array in (ids, self.offsets)
+        ):
+            raise TypeError(
+                f"{op}: the ids or offsets of {self!r} are not integers. Did jax.tree.map or optax "
+                "reach them? Scale it with *, and clip it with optim.clip_by_global_norm."
+            )
+        for array in (self.values, self.weights):
+            if array is not None and jnp.issubdtype(array.dtype, jnp.complexfloating):
+                raise TypeError(f"{op}: a RowSparse must be real, got {self!r}.")
+        if self.offsets is not None:
+            bag_count = self.offsets.shape[-1] - 1
+            fits = ids.ndim == 1 and shape[:-1] == (bag_count,)
+            needed = f"[{bag_count}, dim], one per bag. For a stack of gradients, use jax.vmap"
+        else:
+            fits = len(shape) > 0 and shape[:-1] in (ids.shape, ids.shape[:-1])
+            needed = "[*ids.shape, dim], one per id, or [*ids.shape[:-1], dim], one per bag"
+        if not fits:
+            raise ValueError(f"{op}: the values of {self!r} must be {needed}.")
+        if rows is not None:
+            given_bags.as_ids(op, ids, rows)
+
+    def _has_value_per_id(self) -> bool:
+        return self.offsets is None and self.values.ndim > self.ids.ndim
+
+    def _flat(self) -> tuple[Bags, jax.Array]:
+        """The bags, and their values [bags, dim]. One value per id makes bags of one."""
+        ids = _checks.saturate_to_int32(self.ids)
+        ids = ids[..., None] if self._has_value_per_id() else ids
+        offsets = None if self.offsets is None else _checks.saturate_to_int32(self.offsets)
+        *leading, dim = self.values.shape
+        values = self.values.reshape(math.prod(leading), dim)
+        return given_bags.flatten(ids, offsets, self.weights), values
+
+    def _scaled(self, rows: int, dtype: Any) -> tuple[Bags, jax.Array]:
+        """Like `_flat`, in `dtype`, and with the values of means divided by their counts."""
+        (ids, offsets, weights), values = self._flat()
+        values = values.astype(dtype)
+        if self.mode == "mean" and not self._has_value_per_id():
+            divisors = bags.divisors(ids, offsets, rows, dtype)
+            if self._mean_bags is not None:
+                divisors = jnp.where(self._mean_bags[:, None], divisors, 1)
+            values /= divisors
+        return Bags(ids, offsets, None if weights is None else weights.astype(dtype)), values
+
+    def _by_row(self, rows: int, dtype: Any) -> RowGradient:
+        (ids, offsets, weights), values = self._scaled(rows, dtype)
+        found = distinct(ids, offsets, rows)
+        weights = jnp.ones(len(ids), dtype) if weights is None else weights[found.slots]
+        return RowGradient(found.row_ids, found.starts, found.bags, weights, values)
+
+    def tree_flatten(self) -> tuple[Any, str]:
+        return tuple(getattr(self, name) for name in _FIELDS), self.mode
+
+    def tree_flatten_with_keys(self) -> tuple[Any, str]:
+        return tuple((GetAttrKey(name), getattr(self, name)) for name in _FIELDS), self.mode
+
+    @classmethod
+    def tree_unflatten(cls, mode: str, leaves: Any) -> Self:
+        gradient = object.__new__(cls)
+        vars(gradient).update(zip(_FIELDS, leaves, strict=True), mode=mode)
+        return gradient
+
+
+def _as_scalar(op: str, value: Any) -> jax.Array:
+    if isinstance(value, RowSparse | list | tuple) or getattr(value, "shape", ()):
+        raise TypeError(
+            f"{op}: a RowSparse scales only by a scalar, got {_checks.describe(value)}."
+        )
+    return _checks.as_array(op, "the scalar", value)
+
+
+@functools.partial(jax.jit, static_argnames="rows", inline=True)
+def _to_dense(gradient: RowSparse, rows: int) -> jax.Array:
+    factors = [array for array in (gradient.values, gradient.weights) if array is not None]
+    dtype = jnp.result_type(*factors, float)
+    wide = accumulator_dtype(dtype)
+    (ids, offsets, weights), values = gradient._scaled(rows, wide)
+    weights = jnp.ones(len(ids), wide) if weights is None else weights
+    return bags.spread(values, ids, offsets, weights, rows).astype(dtype)
+
+
+@functools.partial(jax.jit, inline=True)
+def _concatenate(*terms: RowSparse) -> RowSparse:
+    parts = [term._flat() for term in terms]
+    (first, _), (second, _) = parts
+    ids = jnp.concatenate([bags.in_bags(part.ids, part.offsets) for part, _ in parts])
+    values = jnp.concatenate([values for _, values in parts])
+    weights = None
+    if given := [part.weights for part, _ in parts if part.weights is not None]:
+        dtype = jnp.result_type(*given)
+        weights = jnp.concatenate(
+            [jnp.ones(len(p.ids), dtype) if p.weights is None else p.weights for p, _ in parts]
+        )
+    if all(term._has_value_per_id() for term in terms) and len(ids) == len(values):
+        return RowSparse.tree_unflatten("sum", (ids, values, None, weights, None))
+
+    # The first term's last bag runs on to the second's first, over nothing but padding.
+    offsets = jnp.concatenate([first.offsets[:-1], second.offsets + len(first.ids)])
+    mode = "mean" if any(term.mode == "mean" for term in terms) else "sum"
+    mean_bags = None
+    if any(term.mode != mode or term._mean_bags is not None for term in terms):
+        mean_bags = jnp.concatenate(
+            [
+                jnp.full(len(part), term.mode == "mean")
+                if term._mean_bags is None
+                else term._mean_bags
+                for term, (_, part) in zip(terms, parts, strict=True)
+            ]
+        )
+    return RowSparse.tree_unflatten(mode, (ids, values, offsets, weights, mean_bags))
