@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import GetAttrKey
 
 from jsparse import _checks
@@ -190,7 +191,7 @@ class RowSparse:
 
 
 def _as_scalar(op: str, value: Any) -> jax.Array:
-    if isinstance(value, RowSparse | list | tuple) or getattr(value, "shape", ()):
+    if isinstance(value, RowSparse) or np.ndim(value) != 0:
         raise TypeError(
             f"{op}: a RowSparse scales only by a scalar, got {_checks.describe(value)}."
         )
