@@ -33,7 +33,12 @@ class BlockCache {
     return true;
   }
 
-  bool fits_all() const { return lines_ == blocks_; }
+  // Whether this many lookups will want nearly every block, and all fit. Packing them up front, in
+  // order, is then faster, since the reads stream.
+  bool expects_all(int64_t lookups) const {
+    return blocks_ > 0 && lines_ == blocks_ && lookups >= 2 * blocks_;
+  }
+
   bool holds(int32_t block) const { return tags_[block & mask_] == block; }
   bool would_evict(int32_t block) const { return tags_[block & mask_] >= 0; }
   A* operator[](int32_t block) const { return data_ + (block & mask_) * block_size_; }

@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "cpu/knob.h"
 #include "cpu/panel.h"
 #include "cpu/scratch.h"
 
@@ -63,9 +62,11 @@ struct GatherPlan {
     if (dense.features_first() && (fits < 2 * kLine || reuse(pattern, dense) < 2 * kReuseToPack)) {
       return kWidest;
     }
-    // Half of the cache is left to the entries and the output that stream through it.
-    return knob("W", std::clamp<int64_t>(std::bit_floor<uint64_t>(fits / 2),
-                                         knob("MINW", 2) * kLine, kWidest));
+    // Half of the cache is left to the entries and the output that stream through it, unless that
+    // leaves too few vectors to hide the latency of adding to each.
+    const int64_t half = std::bit_floor<uint64_t>(fits / 2);
+    const int64_t least = std::max<int64_t>(fits >= 4 * kLanes<T> ? 4 * kLanes<T> : 0, 2 * kLine);
+    return std::min(std::max(half, least), kWidest);
   }
 
   bool must_pack_;
@@ -84,7 +85,7 @@ class GatherSource {
     if (packs) packed_ = {scratch.take<A>(size), stride, stride, nullptr};
     if (packs) packed_.end = packed_.data + size;
     const int64_t bytes = packs ? plan.packed_bytes() : like.size() * sizeof(T);
-    is_far_ = bytes > knob("FAR", kL2Bytes);
+    is_far_ = bytes >= kL2Bytes;
   }
 
   // Whether the rows are beyond the L2 cache, and so worth prefetching.

@@ -139,4 +139,10 @@ struct Panels {
   }
 };
 
+// How a kernel divides the width. One whose scratch can be large also limits the workers.
+struct PanelPlan {
+  Panels panels;
+  int limit_workers(int workers) const { return workers; }
+};
+
 }  // namespace jsparse

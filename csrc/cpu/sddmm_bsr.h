@@ -4,7 +4,6 @@
 #pragma once
 
 #include "cpu/block_cache.h"
-#include "cpu/knob.h"
 #include "cpu/sddmm_pass.h"
 #include "cpu/tile.h"
 
@@ -83,13 +82,10 @@ class BsrSddmm {
   using Sweep = StripSweep<A>;
 
  public:
-  struct Plan {
-    Panels panels;
-    int limit_workers(int workers) const { return workers; }
-  };
+  using Plan = PanelPlan;
 
   static Plan plan(const Pattern&, Dense<const T> b) {
-    return {Panels(b.width, knob("D", 128), kLanes<T>)};
+    return {Panels(b.width, Sweep::kMaxDepth, kLanes<T>)};
   }
   static int64_t cycles_per_entry(const Pattern& pattern, int64_t width) {
     return 8 + pattern.block_rows * ceil_div(pattern.block_cols * sizeof(A), 32) * (width + 4) / 2;
@@ -99,14 +95,12 @@ class BsrSddmm {
            Scratch& scratch)
       : cache_(pattern.cols, padded_columns(pattern) * plan.panels.width, scratch),
         window_(pattern, Sweep::kRowStride, scratch),
-        packs_ahead_(cache_.fits_all() &&
-                     pattern.capacity >= knob("AHEAD", 2) * sharers * pattern.cols) {}
+        packs_ahead_(cache_.expects_all(pattern.capacity / sharers)) {}
 
   void sample(const SddmmPass<T>& pass) {
     window_.forget();
     with_lanes_for<T>(pass.pattern.block_cols, [&]<int N>() {
       if (cache_.switch_to(pass.b.at(0, pass.columns.begin)) && packs_ahead_) {
-        // In order, the reads stream.
         for (int32_t col = 0; col < pass.pattern.cols; ++col) pack_block<N>(pass, col);
       }
       pass.for_each_row([&](int64_t row, Range entries) { block_row<N>(pass, row, entries); });

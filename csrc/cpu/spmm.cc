@@ -10,6 +10,7 @@
 #include "cpu/spmm_bsr.h"
 #include "cpu/spmm_bsr_narrow.h"
 #include "cpu/spmm_csr.h"
+#include "cpu/spmm_csr_vector.h"
 
 namespace jsparse {
 namespace {
@@ -24,7 +25,7 @@ class Worker {
     const int64_t width = plan.panels.width, block_rows = p.pattern.block_rows;
     const int64_t stride = Kernel::kWritesExactWidth ? width : round_up(width, kLanes<T>);
     // Enough rows to fill whole cache lines of a features-last output.
-    staged_rows_ = ceil_div(std::max<int64_t>(knob("ST", 32), 512 / stride), block_rows);
+    staged_rows_ = ceil_div(std::max<int64_t>(64, 512 / stride), block_rows);
     const int64_t rows = staged_rows_ * block_rows;
     staging_ = make_panel(scratch_.take<A>(rows * stride), rows, stride, stride);
   }
@@ -137,7 +138,7 @@ template <class T>
 void spmm(const Device& device, const Spmm<T>& p) {
   prefer_huge_pages(p.y.data, p.batch.count() * p.y.size() * sizeof(T));
   if (p.pattern.block_size() == 1) {
-    p.x.width == 1 ? run<CsrSpmv<T>>(device, p) : run<CsrSpmm<T>>(device, p);
+    p.x.width == 1 ? run<CsrVectorSpmm<T>>(device, p) : run<CsrSpmm<T>>(device, p);
   } else {
     BsrNarrowSpmm<T>::suits(p) ? run<BsrNarrowSpmm<T>>(device, p) : run<BsrSpmm<T>>(device, p);
   }

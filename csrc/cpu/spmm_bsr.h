@@ -7,7 +7,6 @@
 
 #include "core/ops.h"
 #include "cpu/block_cache.h"
-#include "cpu/knob.h"
 #include "cpu/panel.h"
 #include "cpu/row_plan.h"
 #include "cpu/tile.h"
@@ -79,16 +78,17 @@ class BsrSpmm {
   static constexpr int64_t kMaxTerms = 32;
 
  public:
-  struct Plan {
-    Panels panels;
-    int limit_workers(int workers) const { return workers; }
-  };
+  using Plan = PanelPlan;
   static constexpr bool kWritesExactWidth = false;
 
   static Plan plan(const Spmm<T>& p) {
-    constexpr int64_t kLine = kLineBytes / sizeof(A);
-    const int64_t fits = kL2Bytes / 2 / sizeof(A) / std::max<int64_t>(p.x.features, 1);
-    return {Panels(p.x.width, knob("W", fits >= 4 * kLine ? 4 * kLine : 2 * kLine), kLanes<T>)};
+    // With few registers, only the widest tiles have enough sums in flight.
+    constexpr int64_t kNarrow = (kRegisters == 16 ? 96 : 128) / sizeof(A);
+    // A wide panel halves the passes over the values. It must fit the L2 cache, unless the blocks
+    // are so tall that each load from it is used many times.
+    const bool fits = p.x.features * 2 * kNarrow * sizeof(A) <= kL2Bytes / 2;
+    const bool wide = fits || p.pattern.block_rows >= 64;
+    return {Panels(p.x.width, wide ? 2 * kNarrow : kNarrow, kLanes<T>)};
   }
   static int64_t cycles_per_entry(const Spmm<T>& p, int64_t width) {
     return 8 + p.pattern.block_size() * ceil_div(width * sizeof(A), 64);
@@ -97,20 +97,17 @@ class BsrSpmm {
   BsrSpmm(const Spmm<T>& p, const Plan& plan, int64_t sharers, Scratch& scratch)
       : stride_(round_up(plan.panels.width, kLanes<T>)),
         cache_(p.pattern.cols, p.pattern.block_cols * stride_, scratch),
-        packs_ahead_(cache_.fits_all() &&
-                     p.pattern.capacity >= knob("AHEAD", 2) * sharers * p.pattern.cols) {
-    const int64_t kL1Budget = knob("L1", 16 << 10);
+        packs_ahead_(cache_.expects_all(p.pattern.capacity / sharers)) {
+    constexpr int64_t kL1Bytes = 32 << 10;
     const int64_t term_bytes = p.pattern.block_cols * (p.pattern.block_rows + stride_) * sizeof(A);
-    max_terms_ = std::clamp<int64_t>(kL1Budget / term_bytes, 1, kMaxTerms);
-    ahead_ = max_terms_ * knob("PF", 1);
+    max_terms_ = std::clamp<int64_t>(kL1Bytes / term_bytes, 1, kMaxTerms);
     if (!std::is_same_v<T, A>) widened_ = scratch.take<A>(max_terms_ * p.pattern.block_size());
   }
 
   // `out` has the stride of a packed panel.
   void multiply(const Spmm<T>& p, Range columns, Chunk chunk, Panel<A> out) {
     const Pattern& pattern = p.pattern;
-    if (cache_.switch_to(p.x.at(0, columns.begin)) && packs_ahead_ && pattern.cols > 0) {
-      // In order, the reads stream.
+    if (cache_.switch_to(p.x.at(0, columns.begin)) && packs_ahead_) {
       for (int32_t col = 0; col < pattern.cols; ++col) cache_.claim(col);
       pack(p.x, {0, p.x.features}, columns, make_panel(cache_[0], p.x.features, stride_, stride_));
     }
@@ -145,7 +142,7 @@ class BsrSpmm {
         pack(p.x, {col * depth, (col + 1) * depth}, columns,
              make_panel(cache_.claim(col), depth, stride_, stride_));
       }
-      const T* upcoming = find_block(p, std::min(e + ahead_, pattern.capacity - 1));
+      const T* upcoming = find_block(p, std::min(e + max_terms_, pattern.capacity - 1));
       terms[sweep.count] = {widened(block, sweep.count, pattern.block_size()), cache_[col],
                             reinterpret_cast<const char*>(upcoming ? upcoming : block)};
       if (++sweep.count == max_terms_) flush();
@@ -165,7 +162,7 @@ class BsrSpmm {
   int64_t stride_;
   BlockCache<A> cache_;
   bool packs_ahead_;
-  int64_t max_terms_, ahead_;
+  int64_t max_terms_;
   A* widened_ = nullptr;
 };
 

@@ -11,17 +11,14 @@ class BsrNarrowSpmm {
   using A = Accumulator<T>;
 
  public:
-  struct Plan {
-    Panels panels;
-    int limit_workers(int workers) const { return workers; }
-  };
+  using Plan = PanelPlan;
   static constexpr bool kWritesExactWidth = true;
 
   // The tiles of BsrSpmm spend one instruction on each stored value; this kernel spends about
-  // two on each vector of them, for every column.
+  // three on each vector of them, for every column.
   static bool suits(const Spmm<T>& p) {
     const int64_t run = p.slots ? p.pattern.block_rows : p.pattern.block_cols;
-    return p.x.width == 1 || knob("NAR", 3) * p.x.width * ceil_div(run, kLanes<T>) < run;
+    return p.x.width == 1 || 3 * p.x.width * ceil_div(run, kLanes<T>) < run;
   }
   static Plan plan(const Spmm<T>& p) { return {Panels(p.x.width, p.x.width, 1)}; }
   static int64_t cycles_per_entry(const Spmm<T>& p, int64_t width) {

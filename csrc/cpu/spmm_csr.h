@@ -1,4 +1,5 @@
-// spmm for 1 x 1 blocks. An output row stays in registers while its entries go by in order.
+// spmm for 1 x 1 blocks, with lanes along the width. An output row stays in registers while its
+// entries go by in order.
 #pragma once
 
 #include "core/ops.h"
@@ -31,7 +32,6 @@ struct EntryValues {
   }
 };
 
-// Runs lanes along the width.
 template <class T>
 class CsrSpmm {
   using A = Accumulator<T>;
@@ -87,53 +87,6 @@ class CsrSpmm {
   }
 
   GatherSource<T> source_;
-};
-
-// For a single column. Scalar loads keep up with memory, and gather instructions are no faster.
-template <class T>
-class CsrSpmv {
-  using A = Accumulator<T>;
-
- public:
-  struct Plan {
-    Panels panels;
-    int limit_workers(int workers) const { return workers; }
-  };
-  static constexpr bool kWritesExactWidth = true;
-
-  static Plan plan(const Spmm<T>&) { return {Panels(1, 1, 1)}; }
-  static int64_t cycles_per_entry(const Spmm<T>&, int64_t) { return 2; }
-
-  CsrSpmv(const Spmm<T>&, const Plan&, int64_t, Scratch&) {}
-
-  void multiply(const Spmm<T>& p, Range, Chunk chunk, Panel<A> out) {
-    p.slots ? rows<true>(p, chunk, out.data) : rows<false>(p, chunk, out.data);
-  }
-
- private:
-  template <bool Permuted>
-  [[gnu::noinline]] static void rows(const Spmm<T>& p, Chunk chunk, A* out) {
-    constexpr int kChains = 4;  // independent sums, to hide the latency of adding
-    const Pattern pattern = p.pattern;
-    const EntryValues<T, Permuted> values(p);
-    const T* x = p.x.data;
-    const auto add = [&](int64_t e, A& sum) {
-      const int32_t col = pattern.indices[e];
-      if (pattern.has_column(col) && values.has(e)) [[likely]] {
-        sum = multiply_add(values[e], widen(x[static_cast<uint32_t>(col)]), sum);
-      }
-    };
-    for (int64_t row = chunk.rows.begin; row < chunk.rows.end; ++row) {
-      A sums[kChains] = {};
-      auto [e, end] = chunk.entries(pattern, row);
-      for (; e + kChains <= end; e += kChains) {
-#pragma GCC unroll 4
-        for (int i = 0; i < kChains; ++i) add(e + i, sums[i]);
-      }
-      for (; e < end; ++e) add(e, sums[0]);
-      out[row - chunk.rows.begin] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    }
-  }
 };
 
 }  // namespace jsparse
