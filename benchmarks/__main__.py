@@ -10,7 +10,7 @@ import os
 os.environ.pop("OPENBLAS_CORETYPE", None)
 os.environ.pop("OPENBLAS_L2_SIZE", None)
 
-from absl import app, flags
+from absl import app, flags, logging
 
 from benchmarks import bsr, csr, harness, report, sweeps
 
@@ -44,4 +44,5 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    flags.FLAGS.set_default("verbosity", logging.WARNING)
     app.run(main)
