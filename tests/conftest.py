@@ -1,0 +1,10 @@
+"""Settings for all tests. This file also puts tests/ on the path, for `support`."""
+
+import os
+
+import jax
+
+# Tests run in several processes, which must share a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Host devices for the sharding tests. XLA's thread pool gets at least as many threads.
+jax.config.update("jax_num_cpu_devices", 4)

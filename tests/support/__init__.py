@@ -1,0 +1,1 @@
+"""What the tests share: back ends, seeded inputs and their references, and a base class."""
