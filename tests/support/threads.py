@@ -1,0 +1,63 @@
+"""Programs that test_threads.py runs in processes of their own: `python -m support.threads`."""
+
+import argparse
+import faulthandler
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from support import kernels
+from support.kernels import Case
+
+# Each is enough work to be shared among threads.
+CASES = [
+    Case((4000, 3000), 300_000, width=1, skewed=True),
+    Case((9, 3000), 100_000, width=6, skewed=True),
+    Case((700, 600), 40_000, width=140, padding=9),
+    Case((9000, 9000), 60_000, width=70, dtype="bfloat16"),
+    Case((5, 400), 3000, (8, 8), 40, skewed=True),
+    Case((40, 40), 800, (32, 32), 2),
+    Case((9, 8), 30, (32, 32), 600),
+]
+
+
+def digest(results):
+    return hashlib.sha256(
+        b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(results))
+    ).hexdigest()
+
+
+def print_digests():
+    for result in kernels.run([kernels.operands(case) for case in CASES]):
+        print(digest(result))
+
+
+def call_from_several_threads():
+    """Prints how many different results the calls gave."""
+
+    @jax.jit
+    def function(index, values, *dense):
+        # After large element-wise work, XLA runs a kernel on one of its pool's own threads.
+        return kernels.every_variant(index, values, *jax.tree.map(jnp.tanh, dense))
+
+    operands = jax.device_put(
+        kernels.both_layouts(kernels.operands(Case((700, 600), 8000, width=140)))
+    )
+    alone = digest(function(*operands))
+    with ThreadPoolExecutor(4) as pool:
+        print(len({alone, *pool.map(lambda _: digest(function(*operands)), range(32))}))
+
+
+if __name__ == "__main__":
+    faulthandler.dump_traceback_later(300, exit=True)  # in case of a deadlock
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--cores", type=int, help="how many cores to run on")
+    cores = parser.parse_args().cores
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    call_from_several_threads()
+    print_digests()

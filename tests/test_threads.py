@@ -1,0 +1,20 @@
+"""The CPU kernels on thread pools of several sizes. A pool's size is fixed for a process."""
+
+from support import base, threads
+
+
+def run(cores, pool):
+    """The lines that support/threads.py prints. PJRT_NPROC sets the size of XLA's pool."""
+    arguments = ("-m", "support.threads", f"--cores={cores}")
+    result = base.run_python(*arguments, JAX_PLATFORMS="cpu", PJRT_NPROC=str(pool))
+    assert result.returncode == 0, result.stderr
+    return result.stdout.split()
+
+
+class ThreadTest(base.TestCase):
+    def test_results_do_not_depend_on_the_pool_or_on_other_callers(self):
+        alone, *others = run(cores=1, pool=1), run(cores=2, pool=2), run(cores=7, pool=7)
+        self.assertLen(set(alone[1:]), len(threads.CASES))
+        for distinct_results, *digests in (alone, *others):
+            self.assertEqual(distinct_results, "1")
+            self.assertEqual(digests, alone[1:])
