@@ -32,6 +32,7 @@ flags.adopt_module_key_flags(csr)
 
 
 def main(argv: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     if len(argv) > 1:
         raise app.UsageError(f"Unexpected arguments {argv[1:]}; see --help.")
     print(report.environment(("jax", "scipy", "torch", "mkl")))
@@ -44,5 +45,4 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    flags.FLAGS.set_default("verbosity", logging.WARNING)
     app.run(main)

@@ -1,0 +1,62 @@
+"""The examples and the benchmarks, run briefly as a user would run them."""
+
+import re
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import scipy.sparse
+from absl.testing import parameterized
+
+from support import base
+
+
+class ExampleTest(base.TestCase):
+    def output(self, *arguments):
+        result = base.run_python(*arguments)
+        self.assertEqual(result.returncode, 0, result.stderr)
+        return result.stdout
+
+    def gcn_accuracy(self, path, *flags):
+        output = self.output("examples/gcn.py", f"--data={path}", *flags)
+        return float(re.search(r"mean test accuracy ([\d.]+)%", output)[1])
+
+    def test_digits_learns_as_its_dense_twin_does(self):
+        output = self.output("examples/digits.py", "--epochs=5", "--blocks=16")
+        sparse, dense = map(float, re.findall(r"([\d.]+)%", output))
+        self.assertGreaterEqual(sparse, 95)
+        self.assertAlmostEqual(sparse, dense, delta=1)
+
+    def test_gcn_labels_nodes_by_their_neighbours(self):
+        """Two cliques, whose nodes have features of their own: only edges can carry a label."""
+        labels, nodes = np.arange(40) % 2, np.arange(40)
+        matrices = {"adj": labels[:, None] == labels[None], "features": np.eye(40)}
+        arrays = {
+            f"{name}_{part}": getattr(scipy.sparse.csr_array(matrix, dtype="float32"), part)
+            for name, matrix in matrices.items()
+            for part in ("data", "indices", "indptr", "shape")
+        }
+        splits = {"train_idx": nodes[:4], "val_idx": nodes[4:8], "test_idx": nodes[8:]}
+        path = Path(self.enterContext(tempfile.TemporaryDirectory()), "cliques.npz")
+        np.savez(path, labels=labels, **arrays, **splits)
+        self.assertEqual(self.gcn_accuracy(path, "--seeds=1", "--epochs=30"), 100)
+
+    @parameterized.parameters(("cora", 81.5), ("citeseer", 70.3))
+    def test_gcn_reproduces_the_paper(self, name, published):
+        accuracy = self.gcn_accuracy(base.data_file(f"planetoid/{name}.npz"))
+        self.assertAlmostEqual(accuracy, published, delta=0.8)
+
+    def test_benchmarks_print_the_rows_asked_for(self):
+        flags = "--workloads=pruned-98,small-world-8", "--entrants=jsparse,scipy", "--repeats=1"
+        output = self.output("-m", "benchmarks", "--tables=csr,bsr", *flags)
+        self.assertRegex(output, r"\| pruned-98 \| [\d.]+ \|.*x \(2x: ")
+        self.assertLen(re.findall(r"\| small-world-8 \|", output), 2)
+        self.assertNotIn("pruned-90", output)
+
+    def test_benchmarks_refuse_a_wrong_result(self):
+        program = (
+            "import numpy as np; from absl import flags; from benchmarks import harness;"
+            "flags.FLAGS(['']); wrong = harness.Entrant(lambda: np.ones(2), np.array([1, 1.001]));"
+            "harness.race({'careless': lambda: wrong})"
+        )
+        self.assertIn("careless is off by 0.001", base.run_python("-c", program).stderr)
