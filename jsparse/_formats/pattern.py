@@ -3,7 +3,7 @@
 import abc
 import functools
 import hashlib
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -35,8 +35,10 @@ class Pattern(abc.ABC):
       indices: int32 [capacity], counting blocks. Likewise.
     """
 
-    def __init__(self, *_: Any, **__: Any) -> None:
-        raise TypeError("Pattern: build one with Pattern.from_csr or Pattern.from_mask.")
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        if cls is Pattern:
+            raise TypeError("Pattern: build one with Pattern.from_csr or Pattern.from_mask.")
+        return super().__new__(cls)
 
     _shape: Shape
     _block_shape: Shape
