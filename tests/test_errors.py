@@ -134,3 +134,18 @@ class ErrorTest(base.TestCase):
     def test_message(self, kind, message):
         with self.assertRaisesRegex(kind, ".*".join(map(re.escape, message.split("...")))):
             (VALUE_ERRORS | TYPE_ERRORS)[message]()
+
+    @parameterized.product(name=("csr", "csc", "bsr"), wrong=("indices", "indptr"))
+    def test_invalid_scipy_matrix_never_reaches_its_own_conversions(self, name, wrong):
+        """They would write out of bounds."""
+        matrix = SCIPY.asformat(name, copy=True)
+        getattr(matrix, wrong)[1] = 10**8
+        for convert in (CSR.from_scipy, lambda matrix: BSR.from_scipy(matrix, (2, 2))):
+            with self.assertRaisesRegex(ValueError, f"from_scipy: {wrong}.*100000000"):
+                convert(matrix)
+
+    def test_scipy_triplets_changed_after_scipy_checked_them(self):
+        matrix = SCIPY.tocoo(copy=True)
+        matrix.row[1] = 10**8
+        with self.assertRaisesRegex(ValueError, r"BSR.from_scipy: row\[1\] is 100000000"):
+            BSR.from_scipy(matrix, (2, 2))
