@@ -10,7 +10,7 @@ import os
 os.environ.pop("OPENBLAS_CORETYPE", None)
 os.environ.pop("OPENBLAS_L2_SIZE", None)
 
-from absl import app, flags
+from absl import app, flags, logging
 
 from benchmarks import bsr, csr, harness, report, sweeps
 
@@ -32,6 +32,7 @@ flags.adopt_module_key_flags(csr)
 
 
 def main(argv: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     if len(argv) > 1:
         raise app.UsageError(f"Unexpected arguments {argv[1:]}; see --help.")
     print(report.environment(("jax", "scipy", "torch", "mkl")))
