@@ -9,6 +9,20 @@ namespace jsparse {
 // Where a back end runs its work: a thread pool or a stream. Defined in its device.h.
 struct Device;
 
+// A compressed copy of a pattern whose rows mostly repeat the one above, a column further right.
+// A kernel may ignore it. Like the indices, it is not trusted to stay in bounds.
+struct StencilRuns {
+  // Rows that share one stencil, and so one length. They follow each other among the entries.
+  struct Run {
+    int32_t first_row, end_row, first_entry;
+    int32_t stencil, length;  // the run's part of `offsets`
+  };
+
+  const Run* runs = nullptr;         // rising
+  const int32_t* offsets = nullptr;  // column minus row
+  int64_t count = 0, offset_count = 0;
+};
+
 // y = A x. A transposed product is given the transposed pattern and `slots`, so values never move.
 template <class T>
 struct Spmm {
@@ -22,6 +36,7 @@ struct Spmm {
   Dense<T> y;        // by_row
   Batch batch;
   bool allow_tf32;
+  StencilRuns stencil_runs = {};
 
   JSPARSE_HOST_DEVICE Spmm item(int64_t index) const {
     const Item at = batch.item(index);
@@ -31,7 +46,8 @@ struct Spmm {
             x.item(at.by_col),
             y.item(at.by_row),
             {},
-            allow_tf32};
+            allow_tf32,
+            stencil_runs};
   }
 };
 

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <vector>
 
 #include "core/operands.h"
@@ -48,17 +49,21 @@ struct RowPlan {
     // A piece must be long enough to repay writing and adding its partial sum.
     const int64_t piece_size = std::max(grain, ceil_div(2048, pattern.block_cols));
     int64_t split_until = 0;  // bounds the pieces even if indptr is corrupt
-    for (int64_t row = 0; row < pattern.rows;) {
+    for (int64_t row = 0, span = 1; row < pattern.rows;) {
       const Range entries = {pattern.start(row), pattern.start(row + 1)};
       if (entries.size() >= 2 * piece_size && entries.begin >= split_until) {
         split(row++, entries, entries.size() / piece_size);
         split_until = entries.end;
         continue;
       }
-      const int64_t limit = entries.begin + row + grain;
-      const int64_t end = first_row(row + 1, pattern.rows, [&](int64_t next) {
-        return pattern.start(next + 1) + next + 1 > limit;
-      });
+      const auto work = [&](int64_t end) { return pattern.start(end) - entries.begin + end - row; };
+      // As many rows as last time usually do, and a search is mostly cache misses.
+      int64_t end = std::min(row + span, pattern.rows);
+      if (std::abs(work(end) - grain) > grain / 4) {
+        end =
+            first_row(row + 1, pattern.rows, [&](int64_t last) { return work(last + 1) > grain; });
+      }
+      span = end - row;
       chunks.push_back({{row, end}, {0, pattern.capacity}, -1});
       row = end;
     }

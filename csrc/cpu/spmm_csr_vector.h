@@ -1,8 +1,8 @@
 // spmm for 1 x 1 blocks and a single column, where memory sets the speed.
 //
-// Most rows take scalar loads, since gather instructions are no faster. The rows of a stencil run
-// are taken a vector's worth at a time, with a lane for each: their columns are then neighbours in
-// x, and their indices need not be read at all. Both ways add in the same order.
+// Rows take scalar loads, since gather instructions are no faster. Where the pattern comes with
+// stencil runs, its indices are not read at all, and a run's rows are taken several at a time with
+// a lane for each: their columns are then neighbours in x. Every way adds in the same order.
 #pragma once
 
 #include "cpu/spmm_csr.h"
@@ -12,9 +12,10 @@ namespace jsparse {
 template <class T>
 class CsrVectorSpmm {
   using A = Accumulator<T>;
-  static constexpr int kL = kLanes<T>;
   // A row's entry j goes to sum j % kChains, which hides the latency of adding.
   static constexpr int kChains = 4;
+  // Rows at a time. More would only cost more shuffles.
+  static constexpr int kRows = std::min(kLanes<T>, 8);
 
  public:
   using Plan = PanelPlan;
@@ -26,21 +27,10 @@ class CsrVectorSpmm {
   CsrVectorSpmm(const Spmm<T>&, const Plan&, int64_t, Scratch&) {}
 
   void multiply(const Spmm<T>& p, Range, Chunk chunk, Panel<A> out) {
-    if (p.slots) return scalar_rows<true>(p, chunk, chunk.rows, out.data);
-    const StencilRuns& runs = p.stencil_runs;
-    int64_t done = chunk.rows.begin;
-    const auto scalars_until = [&](int64_t row) {
-      scalar_rows<false>(p, chunk, {done, row}, out.data + (done - chunk.rows.begin));
-    };
-    int64_t i = first_row(0, runs.count, [&](int64_t run) { return runs[run].end > done; });
-    for (; i < runs.count && runs[i].begin < chunk.rows.end; ++i) {
-      const Range rows = {std::max(runs[i].begin, done), std::min(runs[i].end, chunk.rows.end)};
-      if (rows.size() < kL || !stays_in_bounds(p.pattern, rows)) continue;
-      scalars_until(rows.begin);
-      stencil_rows(p, rows, out.data + (rows.begin - chunk.rows.begin));
-      done = rows.end;
+    if (p.slots) return indexed_rows<true>(p, chunk, out.data);
+    if (chunk.piece >= 0 || !stencil_rows(p, chunk.rows, out.data)) {
+      indexed_rows<false>(p, chunk, out.data);
     }
-    scalars_until(chunk.rows.end);
   }
 
  private:
@@ -49,77 +39,123 @@ class CsrVectorSpmm {
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 
+  // The sum that add(entry, sum) builds over one row's entries.
+  template <class Add>
+  JSPARSE_INLINE static A row_sum(Range entries, Add&& add) {
+    A sums[kChains] = {};
+    int64_t e = entries.begin;
+    for (; e + kChains <= entries.end; e += kChains) {
+#pragma GCC unroll 4
+      for (int j = 0; j < kChains; ++j) add(e + j, sums[j]);
+    }
+#pragma GCC unroll 4
+    for (int j = 0; j < kChains - 1; ++j) {
+      if (e + j >= entries.end) break;
+      add(e + j, sums[j]);
+    }
+    return total(sums);
+  }
+
   template <bool Permuted>
-  [[gnu::noinline]] static void scalar_rows(const Spmm<T>& p, Chunk chunk, Range rows, A* out) {
-    constexpr int64_t kAhead = 256;  // entries; the hardware's prefetcher stops at each page
+  [[gnu::noinline]] static void indexed_rows(const Spmm<T>& p, Chunk chunk, A* out) {
+    constexpr int64_t kAhead = 512;  // entries; the hardware's prefetcher stops at each page
     const Pattern pattern = p.pattern;
     const EntryValues<T, Permuted> values(p);
     const T* x = p.x.data;
-    const auto add = [&](int64_t e, A& sum) __attribute__((always_inline)) {
-      const uint32_t col = pattern.indices[e];
-      if (pattern.has_column(col) && values.has(e)) [[likely]] {
-        sum = multiply_add(values[e], widen(x[col]), sum);
+    for (int64_t row = chunk.rows.begin; row < chunk.rows.end; ++row) {
+      const Range entries = chunk.entries(pattern, row);
+      prefetch(pattern.indices, (entries.begin + kAhead) * 4, 2 * kLineBytes);
+      if (Permuted) prefetch(p.slots, (entries.begin + kAhead) * 4, 2 * kLineBytes);
+      if (!Permuted) prefetch(p.values, (entries.begin + kAhead) * sizeof(T), 2 * kLineBytes);
+      *out++ = row_sum(entries, [&](int64_t e, A& sum) __attribute__((always_inline)) {
+        const uint32_t col = pattern.indices[e];
+        if (pattern.has_column(col) && values.has(e)) [[likely]] {
+          sum = multiply_add(values[e], widen(x[col]), sum);
+        }
+      });
+    }
+  }
+
+  // Returns false, with `out` unfinished, unless sound runs cover the rows.
+  [[gnu::noinline]] static bool stencil_rows(const Spmm<T>& p, Range rows, A* out) {
+    const auto& [runs, offsets, count, offset_count] = p.stencil_runs;
+    const StencilRuns::Run* run = runs + first_row(0, count, [&, runs = runs](int64_t i) {
+                                    return runs[i].end_row > rows.begin;
+                                  });
+    for (int64_t row = rows.begin; row < rows.end; ++run) {
+      if (run == runs + count || !is_sound(p, *run) || row < run->first_row ||
+          row >= run->end_row) {
+        return false;
+      }
+      const int64_t length = run->length, size = std::min<int64_t>(run->end_row, rows.end) - row;
+      const int32_t* stencil = offsets + run->stencil;
+      const auto values = [&](int64_t r) {
+        return p.values + run->first_entry + (r - run->first_row) * length;
+      };
+      for (int64_t i = 0; size >= kRows && i < size; i += kRows) {
+        const int64_t first = row + std::min(i, size - kRows);  // the last group overlaps
+        store(out + (first - rows.begin), row_group(p, values(first), stencil, length, first));
+      }
+      for (int64_t r = row; size < kRows && r < row + size; ++r) {
+        out[r - rows.begin] = row_sum({0, length}, [&](int64_t j, A& sum) {
+          sum = multiply_add(widen(values(r)[j]), widen(p.x.data[r + stencil[j]]), sum);
+        });
+      }
+      row += size;
+    }
+    return true;
+  }
+
+  static bool is_sound(const Spmm<T>& p, StencilRuns::Run run) {
+    const int64_t rows = int64_t{run.end_row} - run.first_row, length = run.length;
+    if ((run.first_row | run.end_row | run.first_entry | run.stencil | run.length) < 0 ||
+        run.stencil + length > p.stencil_runs.offset_count ||
+        run.first_entry + rows * length > p.pattern.capacity) {
+      return false;
+    }
+    uint32_t last_column = 0;  // of the first row; a negative one wraps to a large one
+    for (int64_t j = 0; j < length; ++j) {
+      const uint32_t offset = p.stencil_runs.offsets[run.stencil + j];
+      last_column = std::max(last_column, offset + run.first_row);
+    }
+    return length == 0 || last_column + rows <= p.pattern.cols;
+  }
+
+  // The sums of kRows rows from `row` on. Their values are transposed a square at a time.
+  JSPARSE_INLINE static Vec<A, kRows> row_group(const Spmm<T>& p, const T* values,
+                                                const int32_t* stencil, int64_t length,
+                                                int64_t row) {
+    constexpr int kStep = std::max(kRows, kChains), kAheadBytes = 6144;
+    constexpr int kStepBytes = kRows * kStep * sizeof(T);
+    const T* const end = p.values + p.pattern.capacity;
+    Vec<A, kRows> sums[kChains] = {};
+    const auto add_square = [&](int64_t first, int chain, int64_t count,
+                                auto read) __attribute__((always_inline)) {
+      Vec<A, kRows> square[kRows];
+#pragma GCC unroll 8
+      for (int i = 0; i < kRows; ++i) square[i] = read(values + i * length + first);
+      transpose(square);
+#pragma GCC unroll 8
+      for (int j = 0; j < kRows; ++j) {
+        if (j >= count) break;
+        auto& sum = sums[(chain + j) % kChains];
+        sum = multiply_add(square[j], load<T, kRows>(p.x.data + (row + stencil[first + j])), sum);
       }
     };
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      A sums[kChains] = {};
-      auto [e, end] = chunk.entries(pattern, row);
-      prefetch(pattern.indices, (e + kAhead) * sizeof(int32_t), 2 * kLineBytes);
-      if (!Permuted) prefetch(p.values, (e + kAhead) * sizeof(T), 2 * kLineBytes);
-      for (; e + kChains <= end; e += kChains) {
-#pragma GCC unroll 4
-        for (int j = 0; j < kChains; ++j) add(e + j, sums[j]);
-      }
-#pragma GCC unroll 4
-      for (int j = 0; j < kChains - 1; ++j) {
-        if (e + j >= end) break;
-        add(e + j, sums[j]);
-      }
-      out[row - rows.begin] = total(sums);
-    }
-  }
-
-  // Whether rows that follow the first one's pattern would read only what they may.
-  static bool stays_in_bounds(const Pattern& pattern, Range rows) {
-    const Range first = {pattern.start(rows.begin), pattern.start(rows.begin + 1)};
-    if (first.size() < 0 || first.begin + first.size() * rows.size() > pattern.capacity) return false;
-    uint32_t last_column = 0;
-    for (int64_t e = first.begin; e < first.end; ++e) {
-      last_column = std::max<uint32_t>(last_column, pattern.indices[e]);
-    }
-    return last_column + rows.size() <= pattern.cols;
-  }
-
-  [[gnu::noinline]] static void stencil_rows(const Spmm<T>& p, Range rows, A* out) {
-    const int64_t start = p.pattern.start(rows.begin);
-    const int64_t length = p.pattern.start(rows.begin + 1) - start;
-    const int32_t* cols = p.pattern.indices + start;
-    constexpr int kStep = std::max(kL, kChains);
-    for (int64_t next = 0; next < rows.size(); next += kL) {
-      const int64_t shift = std::min(next, rows.size() - kL);  // the last group overlaps
-      const T* values = p.values + start + shift * length;
-      const T* x = p.x.data + shift;
-      prefetch(values, 2 * kL * length * sizeof(T), kL * length * sizeof(T));
-      Vec<A> sums[kChains] = {};
-      for (int64_t step = 0; step < length; step += kStep) {
+    for (int64_t step = 0; step < length; step += kStep) {
+      prefetch(values, step * kRows * sizeof(T) + kAheadBytes, kStepBytes);
 #pragma GCC unroll 2
-        for (int part = 0; part < kStep; part += kL) {
-          const int64_t first = step + part, count = std::min<int64_t>(length - first, kL);
-          if (count <= 0) break;
-          const Prefix<T> lanes(count, p.values + p.pattern.capacity);
-          Vec<A> square[kL];
-#pragma GCC unroll 16
-          for (int i = 0; i < kL; ++i) square[i] = lanes.load(values + i * length + first);
-          transpose(square);
-#pragma GCC unroll 16
-          for (int j = 0; j < kL; ++j) {
-            Vec<A>& sum = sums[(part + j) % kChains];
-            if (j < count) sum = multiply_add(square[j], load(x + cols[first + j]), sum);
-          }
+      for (int part = 0; part < kStep; part += kRows) {
+        const int64_t left = length - step - part;
+        if (left >= kRows) {
+          add_square(step + part, part, kRows, [](const T* from) { return load<T, kRows>(from); });
+        } else if (left > 0) {
+          const Prefix<T, kRows> lanes(left, end);
+          add_square(step + part, part, left, [&](const T* from) { return lanes.load(from); });
         }
       }
-      store(out + shift, total(sums));
     }
+    return total(sums);
   }
 };
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <optional>
 
 #include "core/ops.h"
 #include "ffi/products.h"
@@ -8,8 +9,9 @@ namespace {
 
 // With `transpose`, indptr and indices are the transposed pattern's. Without, `slots` is not read.
 void handle_spmm(Device device, Indices indptr, Indices indices, Indices slots,
-                 ffi::AnyBuffer values, ffi::AnyBuffer x, ffi::Result<ffi::AnyBuffer> y,
-                 bool transpose, bool x_features_last, bool y_features_last, bool allow_tf32) {
+                 ffi::AnyBuffer values, ffi::AnyBuffer x, std::optional<Indices> runs,
+                 std::optional<Indices> offsets, ffi::Result<ffi::AnyBuffer> y, bool transpose,
+                 bool x_features_last, bool y_features_last, bool allow_tf32) {
   if (y->element_count() == 0) return;
   require(values.element_type() == x.element_type() && y->element_type() == x.element_type(),
           "the operands differ in dtype");
@@ -22,10 +24,17 @@ void handle_spmm(Device device, Indices indptr, Indices indices, Indices slots,
   for (int i = 0; i < product.batch.rank; ++i) {
     require(product.batch.axes[i].stride.by_row != 0, "the result lacks a batch axis");
   }
+  StencilRuns stencil_runs;
+  if (runs && offsets) {
+    stencil_runs = {static_cast<const StencilRuns::Run*>(runs->untyped_data()),
+                    offsets->typed_data(),
+                    static_cast<int64_t>(runs->size_bytes() / sizeof(StencilRuns::Run)),
+                    static_cast<int64_t>(offsets->element_count())};
+  }
   dispatch_float(x.element_type(), [&]<class T>() {
     spmm(device, Spmm<T>{product.pattern, transpose ? slots.typed_data() : nullptr,
                          data<const T>(values), product.by_col(data<const T>(x)),
-                         product.by_row(data<T>(*y)), product.batch, allow_tf32});
+                         product.by_row(data<T>(*y)), product.batch, allow_tf32, stencil_runs});
   });
 }
 
@@ -39,6 +48,8 @@ JSPARSE_EXPORT XLA_FFI_Error* jsparse_spmm(XLA_FFI_CallFrame* frame) {
                                                     .Arg<Indices>()
                                                     .Arg<ffi::AnyBuffer>()
                                                     .Arg<ffi::AnyBuffer>()
+                                                    .OptionalArg<Indices>()
+                                                    .OptionalArg<Indices>()
                                                     .Ret<ffi::AnyBuffer>()
                                                     .Attr<bool>("transpose")
                                                     .Attr<bool>("x_features_last")

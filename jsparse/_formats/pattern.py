@@ -15,6 +15,7 @@ from jsparse._formats import orders, validation
 from jsparse._formats.validation import Shape
 from jsparse._native import compat
 from jsparse._primitives.index import Index
+from jsparse._primitives.stencil import StencilRuns, find_stencil_runs
 
 
 class Pattern(abc.ABC):
@@ -140,6 +141,10 @@ class Pattern(abc.ABC):
         """The shape in blocks."""
         return self.shape[0] // self.block_shape[0], self.shape[1] // self.block_shape[1]
 
+    @property
+    def _stencil_runs(self) -> StencilRuns | None:
+        return None
+
     @abc.abstractmethod
     def _index(self, op: str) -> Index:
         """The primitives' operands."""
@@ -205,6 +210,10 @@ class StaticPattern(Pattern):
     def _device_index(self) -> Index:
         index = orders.with_column_order(self.indptr, self.indices, self._grid[1])
         return Index(*map(compat.constant, index))
+
+    @functools.cached_property
+    def _stencil_runs(self) -> StencilRuns | None:
+        return find_stencil_runs(self.indptr, self.indices) if self.block_shape == (1, 1) else None
 
     @functools.cached_property
     def _transpose(self) -> "StaticPattern":

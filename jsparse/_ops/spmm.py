@@ -11,6 +11,7 @@ from jsparse._native.backends import current_backend
 from jsparse._ops.arguments import as_dense, as_precision
 from jsparse._primitives.index import Index
 from jsparse._primitives.products import bind_spmm
+from jsparse._primitives.stencil import StencilRuns
 
 
 def spmm(A: Any, x: Any, *, reduce: str = "sum", precision: Any = None) -> jax.Array:
@@ -45,12 +46,15 @@ def spmm(A: Any, x: Any, *, reduce: str = "sum", precision: Any = None) -> jax.A
     dense = as_dense("spmm", "the other operand", dense)
     _check_shapes(matrix, dense, sparse_first)
     stored = matrix._transpose_of or matrix
+    # x @ A is (A^T x^T)^T, and reading x as features-last does both outer transposes.
+    transpose = (stored is matrix) != sparse_first
+    is_vector = dense.ndim == 1 or dense.shape[-1 if sparse_first else -2] == 1
     return _product(
         stored.pattern._index("spmm"),
         stored._checked_values("spmm"),
         dense,
-        # x @ A is (A^T x^T)^T, and reading x as features-last does both outer transposes.
-        transpose=(stored is matrix) != sparse_first,
+        transpose=transpose,
+        stencil_runs=stored.pattern._stencil_runs if is_vector and not transpose else None,
         features_last=not sparse_first,
         precision=as_precision("spmm", precision),
     )
@@ -74,7 +78,9 @@ def _check_shapes(matrix: SparseMatrix, dense: jax.Array, sparse_first: bool) ->
 
 # Jitted, so that an eager call is one dispatch. Patterns of one size share a compilation.
 @functools.partial(
-    jax.jit, static_argnames=("transpose", "features_last", "precision"), inline=True
+    jax.jit,
+    static_argnames=("transpose", "stencil_runs", "features_last", "precision"),
+    inline=True,
 )
 def _product(
     index: Index,
@@ -82,6 +88,7 @@ def _product(
     x: jax.Array,
     *,
     transpose: bool,
+    stencil_runs: StencilRuns | None,
     features_last: bool,
     precision: jax.lax.Precision,
 ) -> jax.Array:
@@ -97,6 +104,7 @@ def _product(
         y_features_last=features_last,
         precision=precision,
         backend=current_backend(),
+        stencil_runs=stencil_runs,
     )
     return jnp.squeeze(y, width_axis) if x.ndim == 1 else y
 

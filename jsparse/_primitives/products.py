@@ -21,6 +21,7 @@ import jax.numpy as jnp
 from jsparse._native.backends import NATIVE_DTYPES, Backend
 from jsparse._primitives.axes import Axis, axes_of, new_primitive, vary_together
 from jsparse._primitives.index import INDEX_ARITY, Index
+from jsparse._primitives.stencil import StencilRuns
 
 spmm_p = new_primitive("spmm")
 sddmm_p = new_primitive("sddmm")
@@ -36,8 +37,12 @@ def bind_spmm(
     y_features_last: bool,
     precision: jax.lax.Precision,
     backend: Backend,
+    stencil_runs: StencilRuns | None = None,
 ) -> jax.Array:
-    """y = S x, or S^T x with `transpose`. It has the dtype of x."""
+    """y = S x, or S^T x with `transpose`. It has the dtype of x.
+
+    `stencil_runs` must have been found in this very index. They change only the speed.
+    """
     return spmm_p.bind(
         *vary_together(*index, values, x),
         transpose=transpose,
@@ -45,6 +50,7 @@ def bind_spmm(
         y_features_last=y_features_last,
         precision=precision,
         backend=backend,
+        stencil_runs=stencil_runs,
     )
 
 

@@ -11,6 +11,7 @@ from jsparse._native.backends import Kernel, register_lowerings
 from jsparse._primitives import axes, chunks, products
 from jsparse._primitives.index import INDEX_ARITY, Index, coordinates
 from jsparse._primitives.products import bind_sddmm, bind_spmm, split_operands, spmm_p
+from jsparse._primitives.stencil import StencilRuns
 
 _CORE_RANKS = (1,) * INDEX_ARITY + (3, 2)
 
@@ -49,6 +50,7 @@ def _transpose(
     transpose: bool,
     x_features_last: bool,
     y_features_last: bool,
+    stencil_runs: StencilRuns | None,
     **params: Any,
 ) -> list[Any]:
     index, values, x = split_operands(operands)
@@ -63,6 +65,7 @@ def _transpose(
             transpose=not transpose,
             x_features_last=y_features_last,
             y_features_last=x_features_last,
+            stencil_runs=stencil_runs,
             **params,
         )
         dx = axes.as_cotangent(dx, x.aval)
@@ -126,7 +129,7 @@ def _portable_single(
     return y.T if y_features_last else y
 
 
-def _portable(*operands: jax.Array, **params: Any) -> jax.Array:
+def _portable(*operands: jax.Array, stencil_runs: StencilRuns | None, **params: Any) -> jax.Array:
     return axes.map_batch_axes(functools.partial(_portable_single, **params), operands, _CORE_RANKS)
 
 
@@ -143,6 +146,7 @@ def _native(
     *operands: Any,
     transpose: bool,
     precision: jax.lax.Precision,
+    stencil_runs: StencilRuns | None,
     **layouts: bool,
 ) -> Any:
     index, values, x = split_operands(operands)
@@ -152,10 +156,11 @@ def _native(
         convert = mlir.lower_fun(lambda v: v.astype(x_aval.dtype), multiple_results=False)
         (values,) = convert(ctx.replace(avals_in=[values_aval], avals_out=[rounded]), values)
         values_aval = rounded
+    hints = stencil_runs.arrays if stencil_runs and not transpose else ()
     return kernel.emit(
         ctx,
-        [*_walked(index, transpose), values, x],
-        [*_walked(index_avals, transpose), values_aval, x_aval],
+        [*_walked(index, transpose), values, x, *map(mlir.ir_constant, hints)],
+        [*_walked(index_avals, transpose), values_aval, x_aval, *map(jax.typeof, hints)],
         transpose=transpose,
         allow_tf32=products.allows_tf32(precision),
         **layouts,
