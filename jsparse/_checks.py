@@ -29,7 +29,17 @@ def _is_scipy(value: Any) -> bool:
 
 
 def _is_numeric(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jnp.number) or dtype == jnp.bool_
+    """Whether JAX computes with it. NumPy counts time spans and long doubles as numbers too."""
+    if jnp.issubdtype(dtype, jnp.number):
+        return dtype.type not in (np.timedelta64, np.longdouble, np.clongdouble)
+    return dtype == jnp.bool_
+
+
+def _densifier(value: Any) -> str | None:
+    """If `value` is any library's sparse matrix, the method that makes it dense."""
+    if hasattr(value, "__dlpack__"):  # PyTorch's dense tensors have a to_dense too
+        return None
+    return next((name for name in ("to_dense", "toarray", "todense") if hasattr(value, name)), None)
 
 
 def as_host_or_traced(op: str, name: str, value: Any) -> Any:
@@ -37,17 +47,28 @@ def as_host_or_traced(op: str, name: str, value: Any) -> Any:
     array: Any
     if is_traced(value):
         array = value
+    elif method := _densifier(value):
+        raise TypeError(
+            f"{op}: {name} must be dense, got a {type(value).__name__}. Convert it with "
+            f".{method}()."
+        )
     elif isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{op}: {name} is a masked array. Fill it first, with .filled().")
     else:
         try:
             array = np.asarray(value)
+            if not array.dtype.isnative:  # as files give, and JAX refuses
+                array = array.astype(array.dtype.newbyteorder())
         except jax.errors.TracerArrayConversionError:
             array = jnp.asarray(value)
         except ValueError as error:
             raise ValueError(f"{op}: {name} is not a rectangular array: {error}") from None
     if not _is_numeric(array.dtype):
-        raise TypeError(f"{op}: {name} must be an array of numbers, got {describe(value)}.")
+        got = describe(value) if isinstance(value, np.ndarray | jax.Array) else type(value).__name__
+        raise TypeError(
+            f"{op}: {name} must be an array of numbers, got {got}. Convert it to one with a dtype "
+            "that JAX has, such as float32 or int32."
+        )
     return array
 
 

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import scipy.sparse
 from absl.testing import parameterized
+from jax.experimental.sparse import BCOO
 
 import jsparse
 from jsparse import BSR, CSR, Pattern, merge, sddmm, spmm
@@ -119,6 +120,12 @@ TYPE_ERRORS = {
     "spmm: the other operand must be dense, got a CSR...to_dense": lambda: A() @ A().T,
     "spmm: the other operand must be an array of numbers, got None": lambda: A() @ None,
     "indices are float32, not int32...jsparse.split": lambda: mapped(lambda x: 0.5 * x) @ ones(3),
+    "the other operand must be dense, got a BCOO...todense()": lambda: (
+        A() @ BCOO.fromdense(ones(3))
+    ),
+    "CSR.from_dense: the matrix must be dense, got a csr_array": lambda: CSR.from_dense(SCIPY),
+    "CSR: values must be dense, got a CSR": lambda: A().with_values(A()),
+    "got timedelta64[s][3]. Convert it": lambda: A() @ ones(3, "timedelta64[s]"),
     "sddmm: pattern must be a Pattern, got CSR": lambda: sddmm(ones((2, 1)), ones((1, 3)), A()),
     "merge: at the root...merge(params, patterns)": lambda: merge(
         *jsparse.split(A().dynamic())[::-1]

@@ -92,6 +92,10 @@ class ConversionTest(base.TestCase):
         for matrix in (A, *copies):
             self.assert_close(matrix.to_dense(), sample.dense())
 
+    def test_arrays_of_the_other_byte_order(self):
+        indices, values = (np.array([1, 0], np.dtype(name).newbyteorder()) for name in ("i4", "f4"))
+        self.assert_equal(CSR.from_coo(indices, indices, values, (2, 2)) @ (values + 2), [0, 2])
+
     def test_half_precision_goes_to_scipy_as_float32(self):
         matrix = CSR.from_dense(DENSE).astype(jnp.bfloat16).to_scipy()
         self.assertEqual(matrix.dtype, np.float32)

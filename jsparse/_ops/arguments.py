@@ -3,18 +3,11 @@
 from typing import Any
 
 import jax
-import scipy.sparse
 
 from jsparse import _checks
-from jsparse._formats.matrix import SparseMatrix
 
 
 def as_dense(op: str, name: str, value: Any) -> jax.Array:
-    if isinstance(value, SparseMatrix) or scipy.sparse.issparse(value):
-        raise TypeError(
-            f"{op}: {name} must be dense, got a {type(value).__name__}. Convert it with "
-            f"{'.to_dense()' if isinstance(value, SparseMatrix) else '.toarray()'}."
-        )
     return _checks.as_array(op, name, value)
 
 
