@@ -116,6 +116,8 @@ TYPE_ERRORS = {
     "A CSR does not become dense implicitly. Use .to_dense()": lambda: np.asarray(A()),
     "*: a sparse matrix scales only by a scalar...with_values": lambda: A() * ones(3),
     "+: needs two CSR matrices on one pattern, got int...to_dense": lambda: A() + 1,
+    "+: needs two CSR matrices on one pattern, got float64[2, 3]": lambda: ones((2, 3)) + A(),
+    "-: needs two CSR matrices on one pattern, got int": lambda: 1 - A(),
     "spmm: one operand must be a CSR or a BSR, got csr_array": lambda: spmm(SCIPY, ones(4)),
     "spmm: the other operand must be dense, got a CSR...to_dense": lambda: A() @ A().T,
     "spmm: the other operand must be an array of numbers, got None": lambda: A() @ None,

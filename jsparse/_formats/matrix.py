@@ -201,6 +201,9 @@ class SparseMatrix:
     def __sub__(self, other: Any) -> Self:
         return self._combine("-", jnp.subtract, other)
 
+    # Reached only with something else on the left, where NumPy's own error would mislead.
+    __radd__, __rsub__ = __add__, __sub__
+
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
         raise TypeError(
             f"A {type(self).__name__} does not become dense implicitly. Use .to_dense() or .values."
