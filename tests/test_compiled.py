@@ -2,6 +2,9 @@
 
 import math
 import re
+import sys
+import unittest
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +39,10 @@ def calls(program):
 
 def scratch_bytes(program):
     return program.memory_analysis().temp_size_in_bytes
+
+
+def peak_resident_bytes():
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1])
 
 
 class CallTest(base.TestCase):
@@ -105,6 +112,22 @@ class MemoryTest(base.TestCase):
                 jax.grad(lambda A, x: jnp.tanh(A @ x).sum()), A, abstract(100, 256, 2)
             )
         self.assertLess(scratch_bytes(program), 100 * A.values.nbytes / 10)
+
+    @unittest.skipUnless(sys.platform == "linux", "reads the peak of memory from /proc")
+    def test_kernels_own_scratch_does_not_grow_as_entries_times_width(self):
+        """XLA's analysis cannot see what a kernel allocates, so this watches the process."""
+        self.enterContext(jax.default_device(jax.devices("cpu")[0]))
+        nodes, entries, width = 10_000, 1_000_000, 256
+        edges = np.random.default_rng(0).integers(nodes, size=(2, entries))
+        A = CSR.from_coo(*edges, np.ones(entries), (nodes, nodes)).dynamic()
+        x = jnp.ones((nodes, width))
+        gradient = jax.grad(lambda v, x, p: (x.T @ CSR(v, p) @ (CSR(v, p) @ x)).sum(), (0, 1))
+        program = compiled(gradient, A.values, x, A.pattern)
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = peak_resident_bytes()
+        jax.block_until_ready(program(A.values, x, A.pattern))
+        # An array of [entries, width] would be 1024 MB.
+        self.assertLess(peak_resident_bytes() - before, 12 * (x.nbytes + A.values.nbytes))
 
 
 class LoweringTest(base.TestCase):
