@@ -12,14 +12,13 @@ import jsparse
 from jsparse import BSR, CSR, Pattern
 
 from support import backends, base
-from support.matrices import Sample, normal
+from support.matrices import Sample, normal, with_gradients
 
 
 @jax.jit
 def step(A, x, dy):
     """`A @ x`, and the gradients of the values and of x."""
-    y, pull_back = jax.vjp(lambda values, x: A.with_values(values) @ x, A.values, x)
-    return y, *pull_back(dy)
+    return with_gradients(lambda values, x: A.with_values(values) @ x, dy, A.values, x)
 
 
 def arrays(*lists):

@@ -13,7 +13,7 @@ import jsparse
 from jsparse import BSR, CSR, Pattern
 
 from support import backends, base
-from support.matrices import Sample, normal
+from support.matrices import Sample, normal, with_gradients
 
 # Each product, and the axis of A that its dense operand meets.
 ORDERS = {
@@ -44,8 +44,7 @@ def dense_step(order, sample, x):
 
 
 def sparse_step(order, sample, values, x, dy):
-    y, pull_back = jax.vjp(lambda v, x: ORDERS[order][0](sample.sparse(v), x), values, x)
-    return y, *pull_back(dy)
+    return with_gradients(lambda v, x: ORDERS[order][0](sample.sparse(v), x), dy, values, x)
 
 
 class ProductTest(base.TestCase):
@@ -91,13 +90,13 @@ class ProductTest(base.TestCase):
         cases = list(itertools.product(samples, (7, 1, 70)))[:: min(self.backend.stride, 6)]
         inputs = [(normal(s.shape[0], depth), normal(depth, s.shape[1])) for s, depth in cases]
 
-        def step(sample, a, b):
-            y, pull_back = jax.vjp(lambda a, b: jsparse.sddmm(a, b, sample.pattern).values, a, b)
-            return y, *pull_back(sample.values)
+        def step(case, operands):
+            def sampled(a, b):
+                return jsparse.sddmm(a, b, case[0].pattern).values
 
-        results = jax.jit(lambda xs: [step(c[0], *x) for c, x in zip(cases, xs, strict=True)])(
-            inputs
-        )
+            return with_gradients(sampled, case[0].values, *operands)
+
+        results = jax.jit(lambda inputs: [*map(step, cases, inputs)])(inputs)
         for (sample, _), (a, b), actual in zip(cases, inputs, results, strict=True):
             cotangent = sample.dense()
             expected = sample.sample(a.astype(float) @ b), cotangent @ b.T, a.T @ cotangent
@@ -133,7 +132,8 @@ class ProductTest(base.TestCase):
             (np.ones((2, 3)), 1, (), 0),
             (np.ones((2, 3)), 8, (0,), 2),
         ]
-        self.assert_close(*zip(*jax.jit(lambda: [results(*c) for c in cases])(), strict=True), 0)
+        for actual, expected in jax.jit(lambda: [results(*case) for case in cases])():
+            self.assert_close(actual, expected, tolerance=0)
 
     def test_numpy_arrays_and_lists_on_either_side(self):
         A = CSR.from_dense([[1.0, 0.0], [2.0, 3.0]])

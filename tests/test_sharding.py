@@ -10,18 +10,13 @@ from jax.sharding import PartitionSpec as P
 import jsparse
 
 from support import base
-from support.matrices import Sample, normal
+from support.matrices import Sample, normal, with_gradients
 
 BACKENDS = ("native", "portable")
 
 
 def mesh(kind, shape=(4,), names=("data",)):
     return jax.make_mesh(shape, names, (kind,) * len(shape), devices=jax.devices("cpu")[:4])
-
-
-def step(function, dy, *inputs):
-    y, pull_back = jax.vjp(function, *inputs)
-    return y, *pull_back(dy)
 
 
 class ShardingTest(base.TestCase):
@@ -42,7 +37,9 @@ class ShardingTest(base.TestCase):
             check_vma=check_vma,
         )
         with jsparse.backend(backend):
-            actual = jax.jit(step, static_argnums=0)(product, self.dy, self.sample.sparse(), self.x)
+            actual = jax.jit(with_gradients, static_argnums=0)(
+                product, self.dy, self.sample.sparse(), self.x
+            )
         self.assert_close(actual, self.expected)
 
     def test_shard_map_over_heads_and_batch(self):
@@ -67,28 +64,25 @@ class ShardingTest(base.TestCase):
                 [jnp.vstack([dense_attend(h, s) for s in (x[:6], x[6:])]) for h in heads]
             )
 
-        run, inputs = jax.jit(step, static_argnums=0), (normal(2, 12, 15), normal(2, 8, 8), self.x)
+        run, inputs = (
+            jax.jit(with_gradients, static_argnums=0),
+            (normal(2, 12, 15), normal(2, 8, 8), self.x),
+        )
         self.assert_close(run(sharded, *inputs), run(looped, *inputs))
 
     def test_shard_map_with_a_pattern_per_device(self):
-        rng = np.random.default_rng(0)
-        rows, cols, values = (
-            rng.integers(3, size=(4, 6)),
-            rng.integers(12, size=(4, 6)),
-            normal(4, 6),
-        )
-        dense = np.zeros((12, 12))
-        np.add.at(dense, (rows + 3 * np.arange(4)[:, None], cols), values)
-        product = jax.shard_map(
-            lambda *coo_and_x: (
-                jsparse.CSR.from_coo(*(a[0] for a in coo_and_x[:3]), (3, 12)) @ coo_and_x[3]
-            ),
-            mesh=mesh(AxisType.Auto),
-            in_specs=(P("data"), P("data"), P("data"), P()),
-            out_specs=P("data"),
-        )
-        dy = normal(12, 8, seed=1)
-        actual = jax.jit(lambda x: step(lambda x: product(rows, cols, values, x), dy, x))(self.x)
+        samples = [Sample(grid=(3, 12), seed=seed) for seed in range(4)]
+        triplets = [
+            np.stack(a)
+            for a in zip(*((s.rows, s.cols, s.values[:9]) for s in samples), strict=True)
+        ]
+
+        @jax.shard_map(mesh=mesh(AxisType.Auto), in_specs=(P("data"), P()), out_specs=P("data"))
+        def product(triplets, x):
+            return jsparse.CSR.from_coo(*(array[0] for array in triplets), (3, 12)) @ x
+
+        dense, dy = np.vstack([sample.dense() for sample in samples]), normal(12, 8, seed=1)
+        actual = jax.jit(lambda x: with_gradients(lambda x: product(triplets, x), dy, x))(self.x)
         self.assert_close(actual, (dense @ self.x, dense.T @ dy))
 
     @parameterized.product(backend=BACKENDS, kind=(AxisType.Explicit, AxisType.Auto))
@@ -96,7 +90,7 @@ class ShardingTest(base.TestCase):
         devices = mesh(kind)
         x, dy = jax.device_put((self.x, self.dy), NamedSharding(devices, P("data")))
         with jax.set_mesh(devices), jsparse.backend(backend):
-            y, dA, dx = jax.jit(lambda *xs: step(lambda A, x: x @ A, *xs))(
+            y, dA, dx = jax.jit(lambda *xs: with_gradients(lambda A, x: x @ A, *xs))(
                 dy, self.sample.sparse(), x
             )
         self.assert_close((y, dA, dx), self.expected)

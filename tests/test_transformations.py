@@ -15,7 +15,7 @@ import jsparse
 from jsparse import CSR, Pattern
 
 from support import backends, base
-from support.matrices import Sample, normal
+from support.matrices import Sample, normal, with_gradients
 
 
 def sparse_layer(sample, values, x):
@@ -151,11 +151,6 @@ class VmapTest(base.TestCase):
         stacks = patterns, np.stack([s.values for s in samples]), normal(3, cols, 5)
         dy = normal(3, rows, 5)
         subsets = list(itertools.product((0, None), repeat=3))[:-1]
-        subsets = (
-            subsets[block % 2 :: min(self.backend.stride, 2)]
-            if self.backend.stride > 1
-            else subsets
-        )
 
         def step(in_axes, stacks):
             def product(pattern, values, x):
@@ -165,10 +160,8 @@ class VmapTest(base.TestCase):
                 stack if axis == 0 else jax.tree.map(lambda leaf: leaf[0], stack)
                 for stack, axis in zip(stacks, in_axes, strict=True)
             )
-            y, pull_back = jax.vjp(
-                functools.partial(jax.vmap(product, in_axes), pattern), *operands
-            )
-            return y, *pull_back(dy)
+            mapped = functools.partial(jax.vmap(product, in_axes), pattern)
+            return with_gradients(mapped, dy, *operands)
 
         def loop(in_axes):
             steps = []
@@ -196,8 +189,7 @@ class VmapTest(base.TestCase):
         @jax.jit
         def step(values, x):
             product = jax.vmap(lambda values, x: x @ sample.sparse(values), (0, 1), 1)
-            y, pull_back = jax.vjp(product, values, x)
-            return y, *pull_back(dy)
+            return with_gradients(product, dy, values, x)
 
         matrices = np.stack([sample.dense(head.astype(float)) for head in values])[:, None]
         dmatrices = (x.astype(float).mT @ dy).sum((0, 2))

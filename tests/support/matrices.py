@@ -1,5 +1,6 @@
 """Small seeded matrices, each with a dense twin that is built without jsparse."""
 
+import jax
 import numpy as np
 
 import jsparse
@@ -8,6 +9,12 @@ import jsparse
 def normal(*shape, seed=0):
     """Float32, and different for each shape."""
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def with_gradients(function, cotangent, *inputs):
+    """The result of `function`, and then the gradient of each input."""
+    result, pull_back = jax.vjp(function, *inputs)
+    return result, *pull_back(cotangent)
 
 
 class Sample:
