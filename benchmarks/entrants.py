@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -107,12 +108,13 @@ def _mkl_csr(problem: Problem, step: bool) -> Entrant | None:
     return _mkl(dataclasses.replace(problem, matrix=problem.matrix.tocsr()), step)
 
 
-def _as_torch(matrix: Any) -> Any:
+def _as_torch(matrix: Any, index_dtype: type = np.int32) -> Any:
     import torch
 
     warnings.filterwarnings("ignore", "Sparse .* tensor support is in beta")
     build = torch.sparse_bsr_tensor if matrix.format == "bsr" else torch.sparse_csr_tensor
-    arrays = map(torch.from_numpy, (matrix.indptr, matrix.indices, matrix.data))
+    index = (array.astype(index_dtype) for array in (matrix.indptr, matrix.indices))
+    arrays = map(torch.from_numpy, (*index, matrix.data))
     return build(*arrays, matrix.shape, check_invariants=False)
 
 
@@ -143,7 +145,10 @@ def _torch_sum(problem: Problem, step: bool) -> Entrant:
     """`torch.sparse.mm(a, x, "sum")`, which has kernels of its own, and autograd."""
     import torch
 
-    matrix = _as_torch(problem.matrix.tocsr()).requires_grad_(step)
+    # With int32 indices, its gradients are wrong once rows x columns does not fit in them.
+    overflows = step and math.prod(problem.matrix.shape) >= 2**31
+    matrix = _as_torch(problem.matrix.tocsr(), np.int64 if overflows else np.int32)
+    matrix.requires_grad_(step)
     x = torch.from_numpy(problem.x).view(-1, problem.width).requires_grad_(step)
     if not step:
         run = functools.partial(torch.sparse.mm, matrix, x, "sum")

@@ -11,7 +11,7 @@ from absl import flags
 
 _WORKLOADS = flags.DEFINE_list("workloads", None, "Rows to run, such as pruned-90. Default: all.")
 _ENTRANTS = flags.DEFINE_list("entrants", None, "Entrants, such as jsparse,mkl. Default: all.")
-_REPEATS = flags.DEFINE_integer("repeats", 7, "Turns that each entrant gets.", lower_bound=1)
+_REPEATS = flags.DEFINE_integer("repeats", 5, "Turns that each entrant gets.", lower_bound=1)
 
 # Longer than any entrant's threads keep spinning after its last call.
 _PAUSE_SECONDS = 0.015
