@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <initializer_list>
 #include <optional>
 
 #include "cpu/device.h"
@@ -21,5 +20,12 @@ struct xla::ffi::CtxDecoding<jsparse::Device> {
 };
 
 namespace jsparse {
-inline constexpr std::initializer_list<xla::ffi::Traits> kHandlerTraits = {};
+
+inline auto bind_device() { return xla::ffi::Ffi::Bind().Ctx<Device>(); }
+
+template <class... Args, class Binding, class Body>
+xla::ffi::Ffi* to_handler(Binding& binding, Body body) {
+  return binding.To(body).release();
 }
+
+}  // namespace jsparse

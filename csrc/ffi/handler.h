@@ -6,12 +6,13 @@
 #include <stdexcept>
 #include <string>
 #include <type_traits>
+#include <utility>
 
 #include "core/export.h"
 #include "core/types.h"
 #include "xla/ffi/api/ffi.h"
 
-// The back end's CtxDecoding<jsparse::Device> and kHandlerTraits.
+// The back end's bind_device() and to_handler().
 #include JSPARSE_DEVICE_BINDING
 
 namespace jsparse {
@@ -19,21 +20,19 @@ namespace jsparse {
 namespace ffi = xla::ffi;
 using Indices = ffi::Buffer<ffi::S32>;
 
-inline auto bind_device() { return ffi::Ffi::Bind().Ctx<Device>(); }
-
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
 // Makes a handler of a function that throws. An exception that reached XLA would end the process.
 template <class Binding, class... Args>
-ffi::Ffi* make_handler(const char* op, Binding&& binding, void (*body)(Args...)) {
-  auto guarded = [op, body](Args... args) {
+ffi::Ffi* make_handler(const char* op, Binding&& binding, void (*body)(Device, Args...)) {
+  auto guarded = [op, body](Device device, Args... args) {
     const auto message = [op](const char* what) {
       return std::string("jsparse.") + op + ": " + what;
     };
     try {
-      body(args...);
+      body(std::move(device), args...);
       return ffi::Error::Success();
     } catch (const std::invalid_argument& error) {
       return ffi::Error::InvalidArgument(message(error.what()));
@@ -43,7 +42,7 @@ ffi::Ffi* make_handler(const char* op, Binding&& binding, void (*body)(Args...))
       return ffi::Error::Internal(message(error.what()));
     }
   };
-  return binding.To(guarded, kHandlerTraits).release();
+  return to_handler<Args...>(binding, guarded);
 }
 
 // Calls body.template operator()<T>() for the element type T.

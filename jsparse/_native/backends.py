@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple
 
@@ -80,11 +80,22 @@ class Kernel(NamedTuple):
         ctx: mlir.LoweringRuleContext,
         operands: Sequence[mlir.ir.Value],
         avals: Sequence[Any],
+        aliases: Mapping[int, int] | None = None,
         **attributes: Any,
     ) -> Any:
-        """Emits the custom call. Its results are the primitive's."""
-        lowering = jax.ffi.ffi_lowering(self.library.targets[self.op])
-        return lowering(ctx.replace(avals_in=avals), *operands, **attributes)
+        """Emits the custom call. Its results are the primitive's.
+
+        `aliases` maps the positions of operands to those of the results that overwrite them.
+        """
+        scratch = []
+        if self.library.scratch:
+            scratch.append(self.library.scratch.aval(self.op, avals, ctx.avals_out, attributes))
+        lowering = jax.ffi.ffi_lowering(
+            self.library.targets[self.op],
+            operand_output_aliases={i: o + len(scratch) for i, o in (aliases or {}).items()},
+        )
+        ctx = ctx.replace(avals_in=avals, avals_out=[*scratch, *ctx.avals_out])
+        return list(lowering(ctx, *operands, **attributes))[len(scratch) :]
 
 
 def _in_automatic_mode(function: Callable[..., Any], avals_out: Sequence[Any]) -> Any:

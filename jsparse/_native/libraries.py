@@ -5,12 +5,15 @@ import dataclasses
 import functools
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import jaxlib.version
 
 from jsparse import _native
+from jsparse._native.scratch import Scratch
 
 # Slowest first.
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
@@ -19,6 +22,7 @@ _OPS = ("spmm", "sddmm", "group")
 # Exported programs name their targets, so a change to a handler's operands needs a new version.
 _TARGET_VERSION = 1
 _REINSTALL = "Reinstall jsparse with `pip install .` (in a checkout, `pip install -e .`)"
+_BUILD_CUDA = "Reinstall jsparse with `JSPARSE_CUDA=ON pip install .`, which needs no CUDA toolkit"
 
 
 class LibraryError(RuntimeError):
@@ -32,6 +36,8 @@ class Library:
     name: str
     platform: str
     targets: dict[str, str] = dataclasses.field(compare=False, repr=False)
+    # Set if its handlers take scratch memory as their first result.
+    scratch: Scratch | None = dataclasses.field(default=None, compare=False, repr=False)
 
 
 def find(name: str) -> Path:
@@ -43,6 +49,8 @@ def find(name: str) -> Path:
         if (path := Path(folder, filename)).is_file():
             return path
     fix = "Correct or unset JSPARSE_LIBRARY_DIR" if override else _REINSTALL
+    if name == "cuda":
+        fix = f"It is built only if nvcc is found. {_BUILD_CUDA}"
     raise LibraryError(f"{filename} is not in {' or '.join(folders)}. {fix}.")
 
 
@@ -68,8 +76,17 @@ def _open(path: Path) -> ctypes.CDLL:
 
 
 @functools.cache
-def load(name: str, path: Path, platform: str, prefix: str = "jsparse") -> Library:
-    """Registers the ops that the library has as targets `<prefix>_<op>_v<version>`."""
+def load(
+    name: str,
+    path: Path,
+    platform: str,
+    prefix: str = "jsparse",
+    wrap: Callable[[str, Any], Any] = lambda op, handler: handler,
+) -> Library:
+    """Registers the ops that the library has as targets `<prefix>_<op>_v<version>`.
+
+    XLA calls `wrap(op, handler)`, which is how the CUDA emulator stands in for a GPU.
+    """
     handle = _open(path)
     targets = {}
     for op in _OPS:
@@ -77,10 +94,11 @@ def load(name: str, path: Path, platform: str, prefix: str = "jsparse") -> Libra
             targets[op] = f"{prefix}_{op}_v{_TARGET_VERSION}"
             jax.ffi.register_ffi_target(
                 targets[op],
-                jax.ffi.pycapsule(handler),
+                jax.ffi.pycapsule(wrap(op, handler)),
                 platform="CUDA" if platform == "cuda" else platform,
             )
-    return Library(name, platform, targets)
+    scratch = Scratch(handle) if hasattr(handle, "jsparse_scratch_bytes") else None
+    return Library(name, platform, targets, scratch)
 
 
 def supported_instruction_sets() -> list[str]:
@@ -101,9 +119,14 @@ def _load_cpu() -> Library:
     return load(isa, find(isa), "cpu")
 
 
+def _load_cuda() -> Library:
+    # This needs no driver: the targets wait in a queue until JAX starts its CUDA back end.
+    return load("cuda", find("cuda"), "cuda")
+
+
 def _load_defaults() -> dict[str, Library | LibraryError]:
     defaults: dict[str, Library | LibraryError] = {}
-    for platform, loader in {"cpu": _load_cpu}.items():
+    for platform, loader in {"cpu": _load_cpu, "cuda": _load_cuda}.items():
         try:
             defaults[platform] = loader()
         except LibraryError as error:

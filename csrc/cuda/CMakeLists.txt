@@ -1,0 +1,46 @@
+# A file named here is part of the CUDA library, the emulator, its sanitizer runs and the GPU check.
+set(kernels rows.cu sddmm.cu spmm.cu staging.cu)
+
+set(JSPARSE_CUDA_ARCHITECTURES 80 90 CACHE STRING "Cards that get machine code; later ones use PTX")
+
+list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+set(CUDA_KERNELS ${kernels} PARENT_SCOPE)
+
+# They include no CUDA header, so the emulator links the very same objects.
+add_handlers(cuda_handlers ffi/cuda_binding.h ../ffi/detached.cc)
+set_target_properties(cuda_handlers PROPERTIES EXCLUDE_FROM_ALL ON)
+
+# nvcc runs as a custom command. enable_language(CUDA) would stop the build if nvcc were unusable,
+# and before CMake 3.25.2 it does not know C++20.
+set(nvcc_flags -std=c++20 -O3 -ccbin ${CMAKE_CXX_COMPILER} -I${PROJECT_SOURCE_DIR}/csrc
+    -Xcompiler=-fPIC,-fvisibility=hidden)
+if(JSPARSE_WERROR)
+  list(APPEND nvcc_flags --Werror=all-warnings)
+endif()
+# One PTX for all cards halves the time to compile, and the kernels use nothing newer.
+list(TRANSFORM JSPARSE_CUDA_ARCHITECTURES PREPEND sm_ OUTPUT_VARIABLE cards)
+list(JOIN cards , cards)
+list(APPEND nvcc_flags -arch=compute_80 -code=${cards},compute_80)
+
+include(find_nvcc.cmake)
+if(NOT NVCC)
+  return()
+endif()
+
+foreach(source IN LISTS kernels)
+  cmake_path(GET source FILENAME name)
+  set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
+  add_custom_command(
+    OUTPUT ${object}
+    COMMAND ${NVCC} ${nvcc_flags} -MD -MF ${object}.d -c ${source} -o ${object}
+    DEPENDS ${source}
+    DEPFILE ${object}.d
+    COMMENT "Building CUDA object ${name}.o"
+    VERBATIM)
+  list(APPEND objects ${object})
+endforeach()
+
+# With its own, hidden copy of the CUDA runtime, the library loads where there is no driver.
+add_back_end(cuda ${objects})
+target_link_libraries(jsparse_cuda PRIVATE cuda_handlers ${CUDA_RUNTIME} ${CMAKE_DL_LIBS} pthread rt)
+target_link_options(jsparse_cuda PRIVATE LINKER:--exclude-libs,ALL LINKER:-z,defs)

@@ -1,0 +1,66 @@
+// A stream, and the scratch memory of one call.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+
+#include "core/types.h"
+
+namespace jsparse {
+
+// Ops allocate nothing. To learn how much scratch XLA must provide, the lowering rehearses the op
+// on a Device that launches no kernel and only counts. So what an op takes may depend on shapes,
+// dtypes and attributes, but not on addresses or on the card.
+struct Device {
+  static constexpr int64_t kAlignment = 256;
+
+  // A grid of about this many thread blocks keeps the largest cards busy. It is a constant so that
+  // the order of sums, and with it every bit of a result, is the same on all cards.
+  static constexpr int64_t kBlocksToFill = 512;
+
+  explicit Device(void* stream) : stream_(stream) {}
+
+  // Adds up the scratch that is taken in *bytes.
+  static Device rehearsal(int64_t* bytes) {
+    Device device(nullptr);
+    device.rehearsed_bytes_ = bytes;
+    return device;
+  }
+
+  // Stands for every buffer in a rehearsal: aligned, not null, and never read.
+  static void* placeholder() { return reinterpret_cast<void*>(kAlignment); }
+
+  bool is_rehearsal() const { return rehearsed_bytes_ != nullptr; }
+  void* stream() const { return stream_; }
+
+  void set_scratch(void* data, int64_t bytes) {
+    scratch_ = static_cast<char*>(data);
+    scratch_bytes_ = bytes;
+  }
+
+  // Uninitialised device memory, which lasts until the op's kernels have run.
+  template <class T>
+  T* take(int64_t count) const {
+    const int64_t begin = round_up(taken_, kAlignment);
+    taken_ = begin + count * static_cast<int64_t>(sizeof(T));
+    if (is_rehearsal()) {
+      *rehearsed_bytes_ = taken_;
+      return static_cast<T*>(placeholder());
+    }
+    if (taken_ > scratch_bytes_) {
+      throw std::invalid_argument(
+          "the program provides too little scratch memory. If it was exported, export it again "
+          "with this version of jsparse, or with concrete shapes");
+    }
+    return reinterpret_cast<T*>(scratch_ + begin);
+  }
+
+ private:
+  void* stream_;
+  char* scratch_ = nullptr;
+  int64_t scratch_bytes_ = 0;
+  mutable int64_t taken_ = 0;
+  int64_t* rehearsed_bytes_ = nullptr;
+};
+
+}  // namespace jsparse

@@ -1,0 +1,145 @@
+// sddmm entry by entry: for CSR, and for the block shapes and dtypes that have no tile kernel.
+//
+// Each thread finds the row and column of one result, so the work is even whatever the rows are
+// like. Then kLanes neighbours work on their kLanes results together: each takes one pack of every
+// row involved, and at the end they trade sums until each holds its own.
+#pragma once
+
+#include "cuda/reduction.h"
+#include "cuda/rows.h"
+
+namespace jsparse::cuda::entry_sddmm {
+
+inline constexpr int kThreads = 128;
+inline constexpr int kEntriesPerMark = 128;
+
+template <class T>
+struct Arguments {
+  Pattern pattern;
+  Matrix<const T> a, b;
+  Batch batch;
+  Reduction<T> reduction;
+  RowMarks marks;
+  int64_t blocks;  // per product and part
+};
+
+// Where a result's rows start in the two operands. `a` is negative for padding.
+struct Offsets {
+  int64_t a = -1, b = 0;
+};
+
+template <class T>
+JSPARSE_DEVICE Offsets locate(const Arguments<T>& p, const Item& item, int64_t result) {
+  const Pattern pattern = p.pattern.item(item.pattern);
+  int64_t entry = result, inner_row = 0, inner_col = 0;
+  if (pattern.block_size() > 1) {
+    entry = result / pattern.block_size();
+    inner_row = result % pattern.block_size() / pattern.block_cols;
+    inner_col = result % pattern.block_cols;
+  }
+  if (entry < pattern.start(0) || entry >= pattern.capacity) return {};
+  const int32_t col = __ldg(pattern.indices + entry);
+  const int32_t* marks = p.marks.of(item) + entry / kEntriesPerMark;
+  const int32_t row = RowLine{}.row_at(pattern, entry, marks[0], marks[1]);
+  if (row == pattern.rows || !pattern.has_column(col)) return {};
+  return {(row * pattern.block_rows + inner_row) * p.a.pitch,
+          (col * pattern.block_cols + inner_col) * p.b.pitch};
+}
+
+// Adds up sums[i] across kLanes lanes, and returns it in lane i: kLanes - 1 shuffles in all.
+template <int kLanes, class Sum>
+JSPARSE_DEVICE Sum trade(const Sum (&sums)[kLanes]) {
+  if constexpr (kLanes == 1) {
+    return sums[0];
+  } else {
+    constexpr int kHalf = kLanes / 2;
+    const bool upper = threadIdx.x & kHalf;
+    Sum kept[kHalf];
+#pragma unroll
+    for (int i = 0; i < kHalf; ++i) {
+      const Sum low = sums[i], high = sums[i + kHalf];
+      kept[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, kHalf);
+    }
+    return trade(kept);
+  }
+}
+
+template <class T, int kSize, int kLanes>
+__global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ Arguments<T> p) {
+  const Reduction<T>& reduction = p.reduction;
+  BlockIndex block;
+  const int64_t result = block.next(p.blocks) * kThreads + threadIdx.x;
+  const int64_t part = block.next(reduction.parts);
+  const Item item = p.batch.item(block.last());
+
+  const Offsets own = locate(p, item, result);
+  Offsets offsets[kLanes] = {own};
+  if constexpr (kLanes > 1) {
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      offsets[i] = {__shfl_sync(kAllLanes, own.a, i, kLanes),
+                    __shfl_sync(kAllLanes, own.b, i, kLanes)};
+    }
+  }
+
+  constexpr int kStep = kLanes * kSize;
+  Accumulator<T> sums[kLanes] = {};
+  for (Range steps = reduction.steps_of(part); steps.size() > 0;) {
+    const Item term = reduction.summed.item(steps.begin / reduction.steps_per_item, item);
+    const int64_t first = steps.begin % reduction.steps_per_item;
+    const int64_t count = lesser(reduction.steps_per_item - first, steps.size());
+    const int64_t end = lesser((first + count) * kStep, reduction.width);
+    steps.begin += count;
+#pragma unroll 1
+    for (int64_t column = first * kStep + threadIdx.x % kLanes * kSize; column < end;
+         column += kStep) {
+      const T *a = p.a.at(term.by_row, 0, column), *b = p.b.at(term.by_col, 0, column);
+      // Neighbouring results mostly share their row of `a`, which the L1 cache then serves.
+      Pack<T, kSize> left[kLanes], right[kLanes];
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) {
+        right[i] = Pack<T, kSize>::read_if(offsets[i].a >= 0, b + offsets[i].b);
+        left[i] = Pack<T, kSize>::read_if(offsets[i].a >= 0, a + offsets[i].a);
+      }
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) {
+#pragma unroll
+        for (int j = 0; j < kSize; ++j) sums[i] += widen(left[i].at[j]) * widen(right[i].at[j]);
+      }
+    }
+  }
+
+  const Pack<Accumulator<T>, 1> sum = {trade(sums)};
+  const int64_t size = p.pattern.capacity * p.pattern.block_size();
+  if (result < size) reduction.store(part, item.values * size + result, sum);
+}
+
+template <int kSize, int kLanes, class T, class Out>
+void run(const Device& device, const Sddmm<T, Out>& problem, Matrix<const T> a, Matrix<const T> b) {
+  const Pattern& pattern = problem.pattern;
+  const RowMarks marks = mark_rows(device, pattern, stack_sizes(problem.batch).pattern, {},
+                                   kEntriesPerMark, ceil_div(pattern.capacity, kEntriesPerMark) + 1);
+  const int64_t blocks = ceil_div(pattern.capacity * pattern.block_size(), kThreads);
+  const int64_t grid = blocks * problem.batch.count();
+  reduce(device, problem, grid, kLanes * kSize, [&](const Reduction<T>& reduction) {
+    launch<sample<T, kSize, kLanes>>(
+        device, {grid * reduction.parts, kThreads},
+        Arguments<T>{pattern, a, b, problem.batch, reduction, marks, blocks});
+  });
+}
+
+template <class T, class Out>
+void run(const Device& device, const Sddmm<T, Out>& problem) {
+  if (problem.a.width == 1) {
+    return run<1, 1>(device, problem, in_place(problem.a), in_place(problem.b));
+  }
+  const Item stacks = stack_sizes(problem.batch, problem.summed);
+  const Matrix<const T> a = with_packed_rows(device, problem.a, stacks.by_row);
+  const Matrix<const T> b = with_packed_rows(device, problem.b, stacks.by_col);
+  // Two lanes read a 32-byte sector, and eight a 128-byte line.
+  constexpr int kSize = kPackSize<T>;
+  if (problem.a.width <= 4 * kSize) return run<kSize, 2>(device, problem, a, b);
+  run<kSize, 8>(device, problem, a, b);
+}
+
+}  // namespace jsparse::cuda::entry_sddmm

@@ -1,0 +1,33 @@
+#include "cuda/rows.h"
+
+namespace jsparse::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+
+struct MarkRows {
+  Pattern pattern;
+  RowLine line;
+  int64_t step, count, total;
+  int32_t* rows;
+};
+
+// One thread per mark. Done here at once, the searches' latency is paid once and not per block.
+__global__ void __launch_bounds__(kThreads) mark_rows_kernel(const __grid_constant__ MarkRows p) {
+  const int64_t mark = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (mark >= p.total) return;
+  p.rows[mark] = p.line.row_at(p.pattern.item(mark / p.count), mark % p.count * p.step);
+}
+
+}  // namespace
+
+RowMarks mark_rows(const Device& device, const Pattern& pattern, int64_t patterns, RowLine line,
+                   int64_t step, int64_t count) {
+  const int64_t total = patterns * count;
+  int32_t* rows = device.take<int32_t>(total);
+  launch<mark_rows_kernel>(device, {ceil_div(total, kThreads), kThreads},
+                           MarkRows{pattern, line, step, count, total, rows});
+  return {rows, count};
+}
+
+}  // namespace jsparse::cuda

@@ -1,0 +1,94 @@
+// Dense operands as the kernels want them: with every 16-byte pack aligned. Operands that are not
+// so are staged in scratch memory. That moves them once, where a product reads them many times.
+#pragma once
+
+#include "core/operands.h"
+#include "cuda/pack.h"
+
+namespace jsparse::cuda {
+
+// A stack of dense matrices whose inner axis may be padded.
+template <class T>
+struct Matrix {
+  T* data;
+  int64_t pitch, item_size;
+  bool features_first;
+
+  JSPARSE_HOST_DEVICE T* at(int64_t item, int64_t feature, int64_t column) const {
+    return data + item * item_size +
+           (features_first ? feature * pitch + column : column * pitch + feature);
+  }
+
+  template <class U>
+  Matrix<U> as() const {
+    return {static_cast<U*>(data), pitch, item_size, features_first};
+  }
+};
+
+template <class T>
+Matrix<T> in_place(const Dense<T>& dense) {
+  // XLA's own kernels rely on this too.
+  if (reinterpret_cast<uintptr_t>(dense.data) % kPackBytes != 0) {
+    throw std::invalid_argument("a buffer is not aligned to 16 bytes");
+  }
+  return {dense.data, dense.features_first() ? dense.width : dense.features, dense.size(),
+          dense.features_first()};
+}
+
+// Whether each feature is a whole number of packs.
+template <class T>
+bool has_packed_rows(const Dense<T>& dense) {
+  return dense.features_first() && dense.width % kPackSize<T> == 0;
+}
+
+// Scratch for `items` matrices like `dense`, with packed rows.
+template <class T>
+Matrix<std::remove_const_t<T>> take_packed_rows(const Device& device, const Dense<T>& dense,
+                                                int64_t items) {
+  const int64_t pitch = round_up(dense.width, kPackSize<T>), size = dense.features * pitch;
+  return {device.take<std::remove_const_t<T>>(items * size), pitch, size, true};
+}
+
+struct Rearrangement {
+  Matrix<const void> from;
+  Matrix<void> to;  // its padding gets zeros
+  int64_t items, features, width;
+  int element_bytes;
+};
+
+void rearrange(const Device& device, const Rearrangement& job);
+
+// `dense` itself if it has packed rows, or else a copy that has.
+template <class T>
+Matrix<const T> with_packed_rows(const Device& device, const Dense<const T>& dense, int64_t items) {
+  if (has_packed_rows(dense)) return in_place(dense);
+  const Matrix<T> copy = take_packed_rows(device, dense, items);
+  rearrange(device, {in_place(dense).template as<const void>(), copy.template as<void>(), items,
+                     dense.features, dense.width, sizeof(T)});
+  return copy.template as<const T>();
+}
+
+// Calls write(matrix) with packed rows, and has the result end up in `dense`.
+template <class T, class Write>
+void write_packed_rows(const Device& device, const Dense<T>& dense, int64_t items, Write write) {
+  if (has_packed_rows(dense)) return write(in_place(dense));
+  const Matrix<T> copy = take_packed_rows(device, dense, items);
+  write(copy);
+  rearrange(device, {copy.template as<const void>(), in_place(dense).template as<void>(), items,
+                     dense.features, dense.width, sizeof(T)});
+}
+
+// How many matrices each operand's stack holds. No batch axis may be empty.
+inline Item stack_sizes(const Batch& batch, const Batch& summed = {}) {
+  return summed.item(summed.count() - 1, batch.item(batch.count() - 1, {1, 1, 1, 1}));
+}
+
+// The most partial sums that an op may keep in scratch: as many as its operands have elements.
+template <class A, class B>
+int64_t partial_sum_budget(const Pattern& pattern, const Dense<A>& by_row, const Dense<B>& by_col,
+                           const Item& stacks) {
+  return stacks.values * pattern.capacity * pattern.block_size() + stacks.by_row * by_row.size() +
+         stacks.by_col * by_col.size();
+}
+
+}  // namespace jsparse::cuda

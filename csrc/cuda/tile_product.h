@@ -1,0 +1,120 @@
+// The loop that both tile kernels run, and the choice of a tile for a block shape.
+#pragma once
+
+#include "cuda/staging.h"
+#include "cuda/tile_math.h"
+
+namespace jsparse::cuda {
+
+// A thread block's [128, side] product.
+template <class Config, class LongTile, class ShortTile>
+class TileProduct {
+ public:
+  using T = typename Config::T;
+  using Result = Pack<float, 4>;
+
+  struct Patches {
+    Patch<T> long_side, short_side;
+  };
+
+  JSPARSE_DEVICE TileProduct(bool long_depth_inner, bool short_depth_inner)
+      : long_depth_inner_(long_depth_inner), short_depth_inner_(short_depth_inner) {}
+
+  // Adds `steps` steps of depth; next() gives this thread's patches for each in turn. Copies run
+  // kStages - 1 steps ahead of the arithmetic. Only the first `length` long indices are of use.
+  template <class Next>
+  JSPARSE_DEVICE void add(int64_t steps, int length, Next next) {
+    constexpr int kAhead = Config::kStages - 1;
+    const bool has_work = static_cast<int>(Config::warp_long()) < length;
+    int filled = 0;
+#pragma unroll 1
+    for (int64_t step = -kAhead; step < steps; ++step) {
+      if (step >= 0) {
+        wait_for_copies<kAhead - 1>();
+        // This step's copies have landed, and the stage that is about to be filled has been read.
+        __syncthreads();
+      }
+      if (step + kAhead < steps) {
+        const Patches patches = next();
+        LongTile::copy(long_tile(filled), patches.long_side, long_depth_inner_);
+        ShortTile::copy(short_tile(filled), patches.short_side, short_depth_inner_);
+      }
+      commit_copies();
+      filled = filled == kAhead ? 0 : filled + 1;  // now the oldest stage
+      if (step >= 0 && has_work) {
+        sums_.add({long_tile(filled), long_depth_inner_}, {short_tile(filled), short_depth_inner_});
+      }
+    }
+  }
+
+  // Calls store(long index, short index, result) for runs of four along the inner axis. They pass
+  // through shared memory, so that neighbouring threads get neighbouring runs.
+  template <bool kLongInner, class Store>
+  JSPARSE_DEVICE void store(Store store) const {
+    constexpr int kInner = kLongInner ? kTileLength : Config::kSide;
+    constexpr int kOuter = kLongInner ? Config::kSide : kTileLength;
+    constexpr int kPitch = kInner + 4, kRuns = kInner / 4;
+    static_assert(kOuter * kPitch * sizeof(float) <= Config::kSharedBytes,
+                  "the product must fit where the stages were");
+    float* tile = reinterpret_cast<float*>(shared_memory());
+    __syncthreads();
+    sums_.for_each([&](int m, int n, float sum) {
+      tile[kLongInner ? n * kPitch + m : m * kPitch + n] = sum;
+    });
+    __syncthreads();
+    const int inner = threadIdx.x % kRuns * 4;
+#pragma unroll 2
+    for (int outer = threadIdx.x / kRuns; outer < kOuter; outer += kTileThreads / kRuns) {
+      store(kLongInner ? inner : outer, kLongInner ? outer : inner,
+            Result::load(tile + outer * kPitch + inner));
+    }
+  }
+
+  // The long index of all that store<true> gives this thread.
+  JSPARSE_DEVICE static int stored_long_index() { return threadIdx.x % (kTileLength / 4) * 4; }
+
+ private:
+  JSPARSE_DEVICE static char* long_tile(int stage) {
+    return shared_memory() + stage * Config::kStageBytes;
+  }
+  JSPARSE_DEVICE static char* short_tile(int stage) {
+    return long_tile(stage) + kTileLength * kLineBytes;
+  }
+
+  std::conditional_t<Config::kTensorCores, TensorCoreSums<Config, LongTile, ShortTile>,
+                     Float32Sums<Config, LongTile, ShortTile>>
+      sums_;
+  bool long_depth_inner_, short_depth_inner_;
+};
+
+// A dense operand for a tile kernel. Either layout is read in place if its packs are aligned,
+// unless a block's features are less than a 32-byte sector.
+template <class Config, class T>
+Matrix<const T> tile_operand(const Device& device, Dense<const T> dense, int64_t items) {
+  if (dense.width == 1) dense.layout = Layout::kFeaturesLast;
+  const bool wastes_sectors = Config::kSide * sizeof(T) < 32 && dense.width >= kPackSize<T>;
+  if (!dense.features_first() && !wastes_sectors) return in_place(dense);
+  return with_packed_rows(device, dense, items);
+}
+
+template <class T, bool kTensorCores, int kSide, class Run>
+bool run_largest_tile(const Pattern& pattern, Run run) {
+  if (pattern.block_rows % kSide == 0 && pattern.block_cols % kSide == 0) {
+    run(TileConfig<T, kSide, kTensorCores>{});
+    return true;
+  }
+  if constexpr (kSide > 8) return run_largest_tile<T, kTensorCores, kSide / 2>(pattern, run);
+  return false;
+}
+
+// Calls run(config) with the largest tile that divides the blocks. Returns false if none does.
+template <class T, class Run>
+bool run_tiled(const Pattern& pattern, bool allow_tf32, Run run) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (!allow_tf32) return run_largest_tile<T, false, 64>(pattern, run);
+  }
+  if constexpr (sizeof(T) <= 4) return run_largest_tile<T, true, 128>(pattern, run);
+  return false;
+}
+
+}  // namespace jsparse::cuda

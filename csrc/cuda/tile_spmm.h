@@ -1,0 +1,157 @@
+// spmm for blocks whose sides are multiples of 8.
+//
+// A thread block computes `side` features of a block row for 128 columns. It is a matrix product
+// whose depth runs through the row's blocks; small blocks are stacked, several to a step. Thread
+// blocks that run together share their columns of x, so the L2 cache serves the gathers.
+#pragma once
+
+#include "cuda/long_rows.h"
+#include "cuda/tile_product.h"
+
+namespace jsparse::cuda::tile_spmm {
+
+template <class T>
+struct Arguments {
+  Pattern pattern;
+  const int32_t* slots;
+  const T* values;
+  Matrix<const T> x;
+  Dense<T> y;
+  Batch batch;
+  LongRows long_rows;
+  int64_t panels;
+};
+
+// Follows one of a step's slices through a row. It reads indices a step before they are needed.
+template <int kSlicesPerStep>
+class Cursor {
+ public:
+  int32_t col, slot;  // as stored: they may be out of range
+  unsigned slice;     // within the block
+
+  JSPARSE_DEVICE Cursor(const int32_t* indices, const int32_t* slots, Range entries,
+                        unsigned slices_per_block, unsigned first_slice)
+      : slice(0),
+        indices_(indices),
+        slots_(slots),
+        entry_(entries.begin),
+        end_(entries.end),
+        slices_per_block_(slices_per_block) {
+    advance(first_slice);
+  }
+
+  JSPARSE_DEVICE void advance(unsigned slices = kSlicesPerStep) {
+    slice += slices;
+    entry_ += slice / slices_per_block_;
+    slice %= slices_per_block_;
+    col = entry_ < end_ ? __ldg(indices_ + entry_) : -1;
+    slot = entry_ < end_ && slots_ ? __ldg(slots_ + entry_) : entry_;
+  }
+
+ private:
+  const int32_t *indices_, *slots_;
+  unsigned entry_, end_, slices_per_block_;
+};
+
+// Stores the first `columns` columns of the product, from `out` on.
+template <class Product, class Out>
+JSPARSE_DEVICE void store(const Product& product, const Dense<Out>& out, int columns) {
+  using Result = typename Product::Result;
+  if (!out.features_first()) {
+    product.template store<false>([&](int column, int feature, const Result& sums) {
+      if (column < columns) sums.store(out.data + column * out.features + feature);
+    });
+    return;
+  }
+  product.template store<true>([&](int column, int feature, const Result& sums) {
+    Out* run = out.data + feature * out.width + column;
+    if (out.width % 4 == 0) {
+      if (column < columns) sums.store(run);
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (column + i < columns) run[i] = narrow<Out>(sums.at[i]);
+    }
+  });
+}
+
+// The part of `dense` from (feature, column) on.
+template <class T>
+JSPARSE_DEVICE Dense<T> corner(Dense<T> dense, int64_t feature, int64_t column) {
+  dense.data = dense.at(feature, column);
+  return dense;
+}
+
+template <class Config, class T = typename Config::T>
+__global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerMultiprocessor)
+    multiply(const __grid_constant__ Arguments<T> p) {
+  constexpr int kSide = Config::kSide, kSlice = lesser(kSide, Config::kDepth);
+  constexpr int kSlicesPerStep = Config::kDepth / kSlice;
+  using DenseTile = OperandTile<Config, kTileLength, kTileLength, kSlice>;
+  using BlockTile = OperandTile<Config, kSide, kSide, kSlice>;
+  using Product = TileProduct<Config, DenseTile, BlockTile>;
+
+  BlockIndex block;
+  const int64_t inner_row = block.next(p.pattern.block_rows / kSide) * kSide;
+  const int64_t cuts = p.long_rows.cuts, index = block.next(cuts + p.pattern.rows);
+  const int64_t column = block.next(p.panels) * kTileLength;
+  const Item item = p.batch.item(block.last());
+  const Pattern pattern = p.pattern.item(item.pattern);
+  const Piece piece = index < cuts ? p.long_rows.after(pattern, item, block.last(), index + 1)
+                                   : p.long_rows.first(pattern, item, block.last(), index - cuts);
+  if (piece.row < 0) return;
+
+  const bool transposed = p.slots != nullptr;
+  const int columns = count_before(p.y.width, column, kTileLength);
+  const T* x = p.x.at(item.by_col, 0, column);
+  const int64_t x_stride = p.x.features_first ? p.x.pitch : 1;
+  const T* values = p.values + item.values * pattern.capacity * pattern.block_size() +
+                    inner_row * (transposed ? 1 : pattern.block_cols);
+  const int64_t values_pitch = transposed ? pattern.block_rows : pattern.block_cols;
+  const int64_t slices_per_block = pattern.block_cols / kSlice;
+  Cursor<kSlicesPerStep> cursor(pattern.indices,
+                                transposed ? p.slots + item.pattern * pattern.capacity : nullptr,
+                                piece.entries, slices_per_block, DenseTile::own_patch());
+
+  Product product(!p.x.features_first, !transposed);
+  const int64_t slices = greater(piece.entries.size(), 0) * slices_per_block;
+  product.add(ceil_div(slices, kSlicesPerStep), columns, [&] {
+    // Padding is zeros on both sides, since either might hold a NaN.
+    const bool live =
+        pattern.has_column(cursor.col) && static_cast<uint32_t>(cursor.slot) < pattern.capacity;
+    const int64_t col = live ? cursor.col : 0, slot = live ? cursor.slot : 0;
+    const int64_t k = cursor.slice * kSlice;
+    const int depth = live ? kSlice : 0;
+    cursor.advance();
+    return typename Product::Patches{
+        {x + (col * pattern.block_cols + k) * x_stride, p.x.pitch, columns, depth},
+        {values + slot * pattern.block_size() + k * (transposed ? values_pitch : 1), values_pitch,
+         kSide, depth}};
+  });
+
+  if (piece.sums) {
+    const Dense<float> sums = {piece.sums, pattern.block_rows, p.y.width, p.y.layout};
+    store(product, corner(sums, inner_row, column), columns);
+  } else {
+    const int64_t feature = piece.row * pattern.block_rows + inner_row;
+    store(product, corner(p.y.item(item.by_row), feature, column), columns);
+  }
+}
+
+template <class Config, class T>
+void run(const Device& device, const Spmm<T>& problem) {
+  const Pattern& pattern = problem.pattern;
+  const Matrix<const T> x =
+      tile_operand<Config>(device, problem.x, stack_sizes(problem.batch).by_col);
+  const int64_t panels = ceil_div(problem.y.width, kTileLength);
+  const int64_t per_row = pattern.block_rows / Config::kSide * panels * problem.batch.count();
+  const LongRows long_rows = plan_long_rows(device, problem, per_row);
+  launch<multiply<Config>>(
+      device, {per_row * (long_rows.cuts + pattern.rows), kTileThreads, Config::kSharedBytes},
+      Arguments<T>{pattern, problem.slots, problem.values, x, problem.y, problem.batch, long_rows,
+                   panels});
+  join(device, problem, long_rows);
+}
+
+}  // namespace jsparse::cuda::tile_spmm
