@@ -117,8 +117,9 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ Argum
 template <int kSize, int kLanes, class T, class Out>
 void run(const Device& device, const Sddmm<T, Out>& problem, Matrix<const T> a, Matrix<const T> b) {
   const Pattern& pattern = problem.pattern;
-  const RowMarks marks = mark_rows(device, pattern, stack_sizes(problem.batch).pattern, {},
-                                   kEntriesPerMark, ceil_div(pattern.capacity, kEntriesPerMark) + 1);
+  const RowMarks marks =
+      mark_rows(device, pattern, stack_sizes(problem.batch).pattern, {}, kEntriesPerMark,
+                ceil_div(pattern.capacity, kEntriesPerMark) + 1);
   const int64_t blocks = ceil_div(pattern.capacity * pattern.block_size(), kThreads);
   const int64_t grid = blocks * problem.batch.count();
   reduce(device, problem, grid, kLanes * kSize, [&](const Reduction<T>& reduction) {

@@ -137,7 +137,8 @@ JSPARSE_DEVICE void load_terms(const Arguments<T>& p, const Span<T, kSize>& span
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const bool live = pattern.has_column(cols[i]) && stored_at[i] < capacity;
-      const int32_t feature = live ? static_cast<int32_t>(cols[i] * block_cols + inner_cols[i]) : -1;
+      const int32_t feature =
+          live ? static_cast<int32_t>(cols[i] * block_cols + inner_cols[i]) : -1;
       const T* value = values + stored_at[i] * pattern.block_size() + inner_cols[i] * value_stride;
       loaded[i].value = widen(Pack<T, 1>::read_if(live, value).at[0]);
       if constexpr (kSize == 1) {
@@ -306,7 +307,8 @@ __global__ void __launch_bounds__(kThreads) join(const __grid_constant__ Argumen
   const Span<T, kSize> span(p);
   if (span.rows == 0) return;
   const int64_t first_span = p.line().start(span.pattern, span.first_row) / p.span_size();
-  const bool began_earlier = first_span < span.index && span.marks[first_span + 1] == span.first_row;
+  const bool began_earlier =
+      first_span < span.index && span.marks[first_span + 1] == span.first_row;
   const int64_t pieces = began_earlier ? span.index - first_span : 0;
   const int worker = threadIdx.x >> p.lane_bits, workers = blockDim.x >> p.lane_bits;
   const int panel = p.lanes() * kSize;

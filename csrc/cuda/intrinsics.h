@@ -83,7 +83,7 @@ JSPARSE_DEVICE uint32_t to_tf32(uint32_t bits) {
 
 // Starts to copy 16 bytes to shared memory. If not `valid`, it reads nothing and writes zeros.
 JSPARSE_DEVICE void copy_async(void* shared, const void* global, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                :
                : "r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0)
                : "memory");
@@ -114,9 +114,9 @@ JSPARSE_DEVICE void load_matrices(uint32_t (&out)[4], const void* row) {
 }
 
 // An instruction's name must be a literal, so only a macro can share the rest.
-#define JSPARSE_MMA(name)                                                                  \
-  asm volatile(name " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"     \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                \
+#define JSPARSE_MMA(name)                                                              \
+  asm volatile(name " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])            \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 // sums [16, 8] += a [16, 32 bytes] b^T [32 bytes, 8], across a warp. For float, that is in tf32.

@@ -47,9 +47,9 @@ struct LongRows {
     const Range entries = {pattern.start(row), pattern.start(row + 1)};
     // A corrupt indptr could give every row all entries. A long row must own what it walks.
     if (cuts == 0) {
-      const bool owned = entries.size() <= pattern.cols ||
-                         (RowLine{}.row_at(pattern, entries.begin) == row &&
-                          RowLine{}.row_at(pattern, entries.end - 1) == row);
+      const bool owned =
+          entries.size() <= pattern.cols || (RowLine{}.row_at(pattern, entries.begin) == row &&
+                                             RowLine{}.row_at(pattern, entries.end - 1) == row);
       return {row, owned ? entries : Range{}};
     }
     const int64_t cut = first_cut(pattern, row);
@@ -101,7 +101,8 @@ __global__ void __launch_bounds__(JoinLongRows<T>::kThreads)
   const Pattern pattern = p.pattern.item(item.pattern);
   const int32_t* marks = p.rows.marks.of(item);
   const int32_t row = marks[cut];
-  if (row == pattern.rows || cut != p.rows.first_cut(pattern, row) || element >= p.rows.size) return;
+  if (row == pattern.rows || cut != p.rows.first_cut(pattern, row) || element >= p.rows.size)
+    return;
 
   Sum sum = Sum::read(p.rows.sums_at(product, cut, false) + element);
   for (; cut <= p.rows.cuts && marks[cut] == row; ++cut) {

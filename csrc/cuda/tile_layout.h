@@ -1,7 +1,7 @@
 // How the tile kernels keep their operands in shared memory, and how they copy them there.
 //
-// Both kernels form a [128, side] product, 128 bytes of depth at a time. The block's own side is the
-// short one, since a tensor-core instruction is 16 by 8 and blocks may be 8 wide.
+// Both kernels form a [128, side] product, 128 bytes of depth at a time. The block's own side is
+// the short one, since a tensor-core instruction is 16 by 8 and blocks may be 8 wide.
 #pragma once
 
 #include "cuda/pack.h"
@@ -58,7 +58,8 @@ struct OperandTile {
   static constexpr int kThreadsPerPatch = kTileThreads / kPatches;
 
   template <bool kDepthInner>
-  static constexpr unsigned kPacksPerRow = (kDepthInner ? kPatchDepth : kPatchExtent) / kPackSize<T>;
+  static constexpr unsigned kPacksPerRow =
+      (kDepthInner ? kPatchDepth : kPatchExtent) / kPackSize<T>;
 
   // The patch that this thread helps to copy.
   JSPARSE_DEVICE static unsigned own_patch() { return threadIdx.x / kThreadsPerPatch; }
@@ -105,12 +106,13 @@ struct OperandTile {
     constexpr int kRows = kDepthInner ? kPatchExtent : kPatchDepth;
     constexpr int kRowsAtOnce = kThreadsPerPatch / kRow;
     static_assert(kRowsAtOnce >= 1, "a patch's threads must cover one of its rows");
-    const int row = threadIdx.x % kThreadsPerPatch / kRow, inner = threadIdx.x % kRow * kPackSize<T>;
+    const int row = threadIdx.x % kThreadsPerPatch / kRow,
+              inner = threadIdx.x % kRow * kPackSize<T>;
     if (kRowsAtOnce > kRows && row >= kRows) return;
 
-    const unsigned base = offset<kDepthInner>(
-        own_patch() / kPatchesDeep * kPatchExtent + (kDepthInner ? row : inner),
-        own_patch() % kPatchesDeep * kPatchDepth + (kDepthInner ? inner : row));
+    const unsigned base =
+        offset<kDepthInner>(own_patch() / kPatchesDeep * kPatchExtent + (kDepthInner ? row : inner),
+                            own_patch() % kPatchesDeep * kPatchDepth + (kDepthInner ? inner : row));
     const bool inside = inner < (kDepthInner ? patch.depth : patch.extent);
     const int rows_left = inside ? (kDepthInner ? patch.extent : patch.depth) - row : 0;
     const T* source = patch.data + row * patch.pitch + inner;

@@ -37,7 +37,8 @@ class TensorCoreSums {
 #pragma unroll
       for (int j = 0; j < kAcross; ++j) {
 #pragma unroll
-        for (int r = 0; r < 4; ++r) visit(m + 16 * i + r / 2 * 8, n + 8 * j + r % 2, sums_[i][j][r]);
+        for (int r = 0; r < 4; ++r)
+          visit(m + 16 * i + r / 2 * 8, n + 8 * j + r % 2, sums_[i][j][r]);
       }
     }
   }
@@ -96,8 +97,8 @@ class TensorCoreSums {
   float sums_[kDown][kAcross][4] = {};
 };
 
-// The lanes form an 8 by 4 grid. A thread has runs of up to four neighbouring indices and takes four
-// steps in depth at once, so that its loads are whole packs whichever axis is the inner one.
+// The lanes form an 8 by 4 grid. A thread has runs of up to four neighbouring indices and takes
+// four steps in depth at once, so that its loads are whole packs whichever axis is the inner one.
 template <class Config, class LongTile, class ShortTile>
 class Float32Sums {
  public:

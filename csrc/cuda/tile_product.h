@@ -58,9 +58,8 @@ class TileProduct {
                   "the product must fit where the stages were");
     float* tile = reinterpret_cast<float*>(shared_memory());
     __syncthreads();
-    sums_.for_each([&](int m, int n, float sum) {
-      tile[kLongInner ? n * kPitch + m : m * kPitch + n] = sum;
-    });
+    sums_.for_each(
+        [&](int m, int n, float sum) { tile[kLongInner ? n * kPitch + m : m * kPitch + n] = sum; });
     __syncthreads();
     const int inner = threadIdx.x % kRuns * 4;
 #pragma unroll 2

@@ -23,7 +23,9 @@ def _code(dtype: Any) -> int:
     return _DTYPES.index(dtype.name) + 1
 
 
-def _describe(operands: Sequence[Any], results: Sequence[Any], attributes: Mapping[str, Any]) -> str:
+def _describe(
+    operands: Sequence[Any], results: Sequence[Any], attributes: Mapping[str, Any]
+) -> str:
     """A call in the format of csrc/ffi/detached.h."""
     lines = [
         " ".join(map(str, (kind, _code(aval.dtype), aval.ndim, *aval.shape)))
@@ -55,7 +57,11 @@ class Scratch:
         self._rehearse.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64)]
 
     def aval(
-        self, op: str, operands: Sequence[Any], results: Sequence[Any], attributes: Mapping[str, Any]
+        self,
+        op: str,
+        operands: Sequence[Any],
+        results: Sequence[Any],
+        attributes: Mapping[str, Any],
     ) -> Any:
         """The abstract value of the call's extra result. Attributes must be scalars."""
         avals = [*operands, *results]

@@ -1,5 +1,5 @@
-// Fibers that AddressSanitizer and ThreadSanitizer can follow. To the latter each is a thread, and a
-// switch orders nothing, so it reports any two accesses that no barrier separates.
+// Fibers that AddressSanitizer and ThreadSanitizer can follow. To the latter each is a thread, and
+// a switch orders nothing, so it reports any two accesses that no barrier separates.
 #pragma once
 
 #include <cstddef>

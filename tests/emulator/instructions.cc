@@ -32,9 +32,9 @@ float dot(MmaType type, uint32_t a, uint32_t b) {
 }  // namespace
 
 uint64_t shuffle(uint32_t mask, uint64_t value, int source_lane) {
-  const Payload& source = exchange(WarpOp::kShuffle, mask,
-                                   {static_cast<uint32_t>(value),
-                                    static_cast<uint32_t>(value >> 32)})[source_lane];
+  const Payload& source =
+      exchange(WarpOp::kShuffle, mask,
+               {static_cast<uint32_t>(value), static_cast<uint32_t>(value >> 32)})[source_lane];
   return mask >> source_lane & 1 ? source[0] | uint64_t{source[1]} << 32 : ~uint64_t{0};
 }
 

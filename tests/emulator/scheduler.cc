@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cfenv>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -155,10 +156,15 @@ void run_grid(unsigned blocks, unsigned block_size, int shared_bytes,
   Launch current = {kernel, static_cast<char*>(operator new(shared_bytes, kSharedAlignment)),
                     static_cast<size_t>(shared_bytes), std::mt19937(schedule)};
   launch = &current;
+  // XLA's threads flush subnormal numbers to zero, and a GPU does not.
+  std::fenv_t callers;
+  std::fegetenv(&callers);
+  std::fesetenv(FE_DFL_ENV);
   for (unsigned block : in_scheduled_order(blocks)) {
     blockIdx.x = block;
     run_block();
   }
+  std::fesetenv(&callers);
   launch = nullptr;
   operator delete(current.shared, kSharedAlignment);
 }

@@ -13,6 +13,8 @@ from absl.testing import parameterized
 import jsparse
 from jsparse._native import backends, libraries
 
+from support import emulator
+
 
 class Backend(NamedTuple):
     """A way to run the primitives.
@@ -41,16 +43,33 @@ def _instruction_set(isa):
     return on_cpu(backends.use_library(library))
 
 
+@contextlib.contextmanager
+def _on_gpu():
+    try:
+        device = jax.devices("cuda")[0]
+    except RuntimeError:
+        raise unittest.SkipTest("JAX has no CUDA device") from None
+    with jax.default_device(device), jsparse.backend("native"):
+        yield
+
+
 BACKENDS = {
     **{
         isa: Backend(functools.partial(_instruction_set, isa)) for isa in libraries.INSTRUCTION_SETS
     },
     # XLA compiles each portable product, which has few variants, in tenths of a second.
     "portable": Backend(lambda: jsparse.backend("portable"), stride=41),
+    "gpu": Backend(_on_gpu),
+    "emulator": Backend(
+        lambda: on_cpu(backends.use_library(emulator.load())), stride=3, max_work=1e6
+    ),
 }
 
 
-def on_each(**parameters):
+CUDA = ("gpu", "emulator")
+
+
+def on_each(among=BACKENDS, /, **parameters):
     """Runs a `TestCase` method on each back end, for each combination of `parameters`."""
 
     def decorate(test):
@@ -62,7 +81,7 @@ def on_each(**parameters):
         run.__name__, run.__doc__ = test.__name__, test.__doc__
         names = ["backend", *parameters]
         named = []
-        for values in itertools.product(BACKENDS, *parameters.values()):
+        for values in itertools.product(among, *parameters.values()):
             label = "_".join(map(str, values))
             named.append({"testcase_name": f"_{label}", **dict(zip(names, values, strict=True))})
         return parameterized.named_parameters(named)(run)

@@ -124,12 +124,12 @@ def both_layouts(inputs):
     return index, values, *((array, np.ascontiguousarray(array.mT)) for array in dense)
 
 
-def every_variant(index, values, by_row, by_col):
+def every_variant(index, values, by_row, by_col, precision=jax.lax.Precision.HIGHEST):
     """Each op in each layout, by (op, whether one dense array has features last, and the other).
 
     For spmm those arrays are its operand and its result. `by_row` and `by_col` hold both layouts.
     """
-    common = {"precision": jax.lax.Precision.HIGHEST, "backend": current_backend()}
+    common = {"precision": precision, "backend": current_backend()}
     results = {}
     for first, second in _LAYOUTS:
         layouts = {"x_features_last": first, "y_features_last": second}
@@ -151,10 +151,10 @@ def every_variant(index, values, by_row, by_col):
     return results
 
 
-def run(inputs):
+def run(inputs, **options):
     """`every_variant` for each of several `Operands`, in one compilation."""
     with jax.enable_x64():
-        function = jax.jit(lambda cases: [every_variant(*case) for case in cases])
+        function = jax.jit(lambda cases: [every_variant(*case, **options) for case in cases])
         return jax.device_get(function([both_layouts(case) for case in inputs]))
 
 
