@@ -1,4 +1,4 @@
-"""Small cases for the paths that only the CUDA kernels have. Between them they launch every kernel."""
+"""Small cases for the paths that only the CUDA kernels have. Together they launch every kernel."""
 
 from dataclasses import replace
 

@@ -92,6 +92,9 @@ struct Batch {
 
   // The operands of product number `index`, counted from `base`.
   JSPARSE_HOST_DEVICE Item item(int64_t index, Item base = {}) const {
+#ifdef __CUDA_ARCH__
+#pragma unroll 1  // a 64-bit division is long, and most ranks are 0 or 1
+#endif
     for (int i = rank - 1; i >= 0; --i) {
       const int64_t position = index % axes[i].size;
       index /= axes[i].size;

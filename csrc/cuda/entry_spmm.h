@@ -19,7 +19,7 @@ inline constexpr int kThreads = 256;
 inline constexpr int kWarps = kThreads / kWarpSize;
 inline constexpr int kLoadsInFlight = 4;
 // Places on the path per worker. Odd numbers keep the workers in different banks.
-inline constexpr int kMinShare = 7, kMaxShare = 63;
+inline constexpr int kMinShare = 7, kVectorShare = 15, kMaxShare = 63;
 
 template <class T>
 struct Arguments {
@@ -108,16 +108,18 @@ struct Shared {
 };
 
 // Reads `count` entries from `begin` on, counting each column of a block as an entry.
-template <class T, int kSize>
+// CSR has a copy of its own, since a vector product has few instructions to spare.
+template <bool kBlocks, class T, int kSize>
 JSPARSE_DEVICE void load_terms(const Arguments<T>& p, const Span<T, kSize>& span, int64_t begin,
                                int count, Term<T, kSize>* terms) {
-  constexpr int kAtOnce = kSize == 1 ? kMinShare : 2;
+  constexpr int kAtOnce = kSize == 1 && !kBlocks ? 8 : 2;
   const Pattern& pattern = span.pattern;
-  const unsigned block_cols = pattern.block_cols, capacity = pattern.capacity;
+  const unsigned block_cols = kBlocks ? pattern.block_cols : 1, capacity = pattern.capacity;
+  const int64_t block_size = kBlocks ? pattern.block_size() : 1;
   const unsigned first_entry = begin / block_cols, phase = begin % block_cols;
   const unsigned first_live = pattern.start(0);
   const int32_t* slots = p.slots ? p.slots + span.item.pattern * capacity : nullptr;
-  const T* values = p.values + span.item.values * capacity * pattern.block_size() +
+  const T* values = p.values + span.item.values * capacity * block_size +
                     span.inner_row * (slots ? 1 : block_cols);
   const int64_t value_stride = slots ? pattern.block_rows : 1;
   const T* x = p.x.at(span.item.by_col, 0, 0);
@@ -139,7 +141,7 @@ JSPARSE_DEVICE void load_terms(const Arguments<T>& p, const Span<T, kSize>& span
       const bool live = pattern.has_column(cols[i]) && stored_at[i] < capacity;
       const int32_t feature =
           live ? static_cast<int32_t>(cols[i] * block_cols + inner_cols[i]) : -1;
-      const T* value = values + stored_at[i] * pattern.block_size() + inner_cols[i] * value_stride;
+      const T* value = values + stored_at[i] * block_size + inner_cols[i] * value_stride;
       loaded[i].value = widen(Pack<T, 1>::read_if(live, value).at[0]);
       if constexpr (kSize == 1) {
         loaded[i].value *= widen(Pack<T, 1>::read_if(live, x + feature).at[0]);
@@ -191,7 +193,6 @@ JSPARSE_DEVICE Leftovers<Sum> walk(const Arguments<T>& p, const Span<T, kSize>& 
   const int place = (threadIdx.x >> p.lane_bits) * p.share;
   Leftovers<Sum> left = {path.rows_before(place), path.rows_before(place + p.share), {}, {}};
   const int end = lesser(place + p.share - left.last_row, path.entries);
-  const T* x = p.x.at(span.item.by_col, 0, span.column);
 
   int row = left.first_row;
   const auto end_of_row = [&] { return row < left.last_row ? path.end_of(row) : INT32_MAX; };
@@ -216,6 +217,8 @@ JSPARSE_DEVICE Leftovers<Sum> walk(const Arguments<T>& p, const Span<T, kSize>& 
       left.last.at[0] += terms[entry].value;
     }
   } else {
+    const T* x = p.x.at(span.item.by_col, 0, span.column);
+    const uint32_t packs_per_feature = p.x.pitch / kSize;
 #pragma unroll 1
     for (int entry = place - left.first_row; entry < end; entry += kLoadsInFlight) {
       Accumulator<T> values[kLoadsInFlight];
@@ -224,8 +227,9 @@ JSPARSE_DEVICE Leftovers<Sum> walk(const Arguments<T>& p, const Span<T, kSize>& 
       for (int i = 0; i < kLoadsInFlight; ++i) {
         const Term<T, kSize> term = entry + i < end ? terms[entry + i] : Term<T, kSize>{0, -1};
         values[i] = term.value;
-        gathered[i] = Pack<T, kSize>::read_if(term.feature >= 0 && span.has_columns,
-                                              x + term.feature * p.x.pitch);
+        const uint64_t pack = uint64_t{packs_per_feature} * static_cast<uint32_t>(term.feature);
+        gathered[i] =
+            Pack<T, kSize>::read_if(term.feature >= 0 && span.has_columns, x + pack * kSize);
       }
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
@@ -267,7 +271,8 @@ JSPARSE_DEVICE Sum carried_in(const Arguments<T>& p, const Shared<T, kSize>& sha
 }
 
 template <class T, int kSize>
-__global__ void __launch_bounds__(kThreads) multiply(const __grid_constant__ Arguments<T> p) {
+__global__ void __launch_bounds__(kThreads, kSize == 8 || sizeof(T) == 8 ? 3 : 4)
+    multiply(const __grid_constant__ Arguments<T> p) {
   const Span<T, kSize> span(p);
   const Pattern& pattern = span.pattern;
   if (span.first_row == pattern.rows) return;  // only padding is left
@@ -281,7 +286,11 @@ __global__ void __launch_bounds__(kThreads) multiply(const __grid_constant__ Arg
     const int64_t end = pattern.start(span.first_row + row + 1) * pattern.block_cols;
     shared.row_ends[row] = count_before(end, begin, entries);
   }
-  load_terms(p, span, begin, entries, shared.terms);
+  if (pattern.block_size() == 1) {
+    load_terms<false>(p, span, begin, entries, shared.terms);
+  } else {
+    load_terms<true>(p, span, begin, entries, shared.terms);
+  }
   __syncthreads();
 
   auto left = walk(p, span, Path{shared.row_ends, span.rows, entries, size}, shared.terms);
@@ -302,7 +311,7 @@ __global__ void __launch_bounds__(kThreads) multiply(const __grid_constant__ Arg
 
 // A thread block finishes the first row that ends in a span. Its workers share a hub's pieces.
 template <class T, int kSize>
-__global__ void __launch_bounds__(kThreads) join(const __grid_constant__ Arguments<T> p) {
+__global__ void __launch_bounds__(kThreads, 4) join(const __grid_constant__ Arguments<T> p) {
   using Sum = Pack<Accumulator<T>, kSize>;
   const Span<T, kSize> span(p);
   if (span.rows == 0) return;
@@ -344,7 +353,7 @@ void run(const Device& device, const Spmm<T>& problem, Matrix<const T> x, Matrix
 
   // Long spans have less to join, but a small product needs short ones to fill the card.
   const auto spans = [&] { return ceil_div(p.line().length(pattern), p.span_size()); };
-  p.share = lesser((kMinShare + 1) * p.lanes() - 1, kMaxShare);
+  p.share = kSize == 1 ? kVectorShare : lesser((kMinShare + 1) * p.lanes() - 1, kMaxShare);
   while (p.share > kMinShare && jobs * spans() * pattern.block_rows < Device::kBlocksToFill) {
     p.share /= 2;
   }
@@ -369,8 +378,8 @@ void run(const Device& device, const Spmm<T>& problem, Matrix<const T> x, Matrix
 
 template <class T>
 void run(const Device& device, const Spmm<T>& problem) {
-  if (problem.x.features > INT32_MAX) {
-    throw std::invalid_argument("on a GPU, this block shape needs fewer than 2^31 columns");
+  if (problem.x.features > INT32_MAX || problem.x.width > INT32_MAX) {
+    throw std::invalid_argument("on a GPU, each axis of this dense operand must be below 2^31");
   }
   if (problem.y.width == 1) {
     return run<T, 1>(device, problem, in_place(problem.x), in_place(problem.y));

@@ -101,7 +101,7 @@ struct OperandTile {
   }
 
   template <bool kDepthInner>
-  JSPARSE_DEVICE static void copy_in_order(char* tile, const Patch<T>& patch) {
+  JSPARSE_DEVICE static void copy(char* tile, const Patch<T>& patch) {
     constexpr int kRow = kPacksPerRow<kDepthInner>;
     constexpr int kRows = kDepthInner ? kPatchExtent : kPatchDepth;
     constexpr int kRowsAtOnce = kThreadsPerPatch / kRow;
@@ -122,19 +122,6 @@ struct OperandTile {
                  i < rows_left);
     }
   }
-
-  // The order is a run-time choice, the same for all threads. As a template parameter of the
-  // kernels it would take four times as long to compile them.
-  JSPARSE_DEVICE static void copy(char* tile, const Patch<T>& patch, bool depth_inner) {
-    if (depth_inner) return copy_in_order<true>(tile, patch);
-    copy_in_order<false>(tile, patch);
-  }
-};
-
-// An operand's tile in one stage.
-struct Staged {
-  char* tile;
-  bool depth_inner;
 };
 
 }  // namespace jsparse::cuda

@@ -8,12 +8,14 @@ namespace jsparse::cuda {
 template <class Config, class LongTile, class ShortTile>
 class TensorCoreSums {
  public:
-  JSPARSE_DEVICE void add(Staged long_side, Staged short_side) {
-#pragma unroll
+  template <bool kLongDepthInner, bool kShortDepthInner>
+  JSPARSE_DEVICE void add(char* long_tile, char* short_tile) {
+// Unrolled, the large tiles would hold two sets of fragments, and spill.
+#pragma unroll(Config::kSide >= 64 ? 1 : 2)
     for (int k = 0; k < Config::kDepth; k += 4 * kPack) {
       uint32_t a[kDown][2][4], b[kAcross][1][4];
-      load<LongTile>(a, long_side, Config::warp_long(), k);
-      load<ShortTile>(b, short_side, Config::warp_short(), k);
+      load<LongTile, kLongDepthInner>(a, long_tile, Config::warp_long(), k);
+      load<ShortTile, kShortDepthInner>(b, short_tile, Config::warp_short(), k);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -51,17 +53,17 @@ class TensorCoreSums {
   // A register holds a warp's share of a matrix of 8 indices by one pack of depth. A fragment is
   // four of them: kGroups along the index, and the rest in depth.
   template <class Tile, bool kDepthInner, int kGroups>
-  JSPARSE_DEVICE static void load_fragment(uint32_t (&out)[4], char* tile, unsigned first,
+  JSPARSE_DEVICE static void load_fragment(uint32_t (&out)[4], char* tile, unsigned corner,
                                            unsigned index, unsigned k) {
     const unsigned lane = threadIdx.x % kWarpSize;
     if constexpr (kDepthInner || sizeof(T) == 2) {
       const unsigned matrix = lane / 8, row = lane % 8;
-      const unsigned base =
-          Tile::template offset<kDepthInner>(first + matrix % kGroups * 8 + (kDepthInner ? row : 0),
-                                             matrix / kGroups * kPack + (kDepthInner ? 0 : row));
+      const unsigned base = corner ^ Tile::template offset<kDepthInner>(
+                                         matrix % kGroups * 8 + (kDepthInner ? row : 0),
+                                         matrix / kGroups * kPack + (kDepthInner ? 0 : row));
       load_matrices<!kDepthInner>(out, Tile::template at<kDepthInner>(tile, base, index, k));
     } else {  // ldmatrix cannot transpose 32-bit elements
-      const unsigned base = Tile::template offset<false>(first + lane / 4, lane % 4);
+      const unsigned base = corner ^ Tile::template offset<false>(lane / 4, lane % 4);
 #pragma unroll
       for (int matrix = 0; matrix < 4; ++matrix) {
         out[matrix] = *reinterpret_cast<const uint32_t*>(Tile::template at<false>(
@@ -74,24 +76,19 @@ class TensorCoreSums {
     }
   }
 
+  // Loads four packs of depth from `k` on, for the warp's indices from `first` on.
   template <class Tile, bool kDepthInner, int kCount, int kGroups>
-  JSPARSE_DEVICE static void load_in_order(uint32_t (&out)[kCount][kGroups][4], char* tile,
-                                           unsigned first, unsigned k) {
+  JSPARSE_DEVICE static void load(uint32_t (&out)[kCount][kGroups][4], char* tile, unsigned first,
+                                  unsigned k) {
+    const unsigned corner = Tile::template offset<kDepthInner>(first, k);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
 #pragma unroll
       for (int step = 0; step < kGroups; ++step) {
-        load_fragment<Tile, kDepthInner, kGroups>(out[i][step], tile, first, i * kGroups * 8,
-                                                  k + step * 2 * kPack);
+        load_fragment<Tile, kDepthInner, kGroups>(out[i][step], tile, corner, i * kGroups * 8,
+                                                  step * 2 * kPack);
       }
     }
-  }
-
-  // Loads four packs of depth from `k` on, for the warp's indices from `first` on.
-  template <class Tile, class Fragments>
-  JSPARSE_DEVICE static void load(Fragments& out, Staged operand, unsigned first, unsigned k) {
-    if (operand.depth_inner) return load_in_order<Tile, true>(out, operand.tile, first, k);
-    load_in_order<Tile, false>(out, operand.tile, first, k);
   }
 
   float sums_[kDown][kAcross][4] = {};
@@ -102,12 +99,13 @@ class TensorCoreSums {
 template <class Config, class LongTile, class ShortTile>
 class Float32Sums {
  public:
-  JSPARSE_DEVICE void add(Staged long_side, Staged short_side) {
-#pragma unroll 1
+  template <bool kLongDepthInner, bool kShortDepthInner>
+  JSPARSE_DEVICE void add(char* long_tile, char* short_tile) {
+#pragma unroll 2
     for (int k = 0; k < Config::kDepth; k += 4) {
       float a[kDown][4], b[kAcross][4];
-      load<LongTile, 4, 8>(a, long_side, first_long(), k);
-      load<ShortTile, kRun, 4>(b, short_side, first_short(), k);
+      load<LongTile, kLongDepthInner, 4, 8>(a, long_tile, first_long(), k);
+      load<ShortTile, kShortDepthInner, kRun, 4>(b, short_tile, first_short(), k);
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
 #pragma unroll
@@ -149,26 +147,24 @@ class Float32Sums {
     return i / kLength * kLength * kLanes + i % kLength;
   }
 
-  template <class Tile, int kLength, int kLanes, int kCount>
-  JSPARSE_DEVICE static void load(float (&out)[kCount][4], Staged operand, unsigned first,
-                                  unsigned k) {
-    if (operand.depth_inner) {
-      const unsigned base = Tile::template offset<true>(first, k);
+  template <class Tile, bool kDepthInner, int kLength, int kLanes, int kCount>
+  JSPARSE_DEVICE static void load(float (&out)[kCount][4], char* tile, unsigned first, unsigned k) {
+    const unsigned base = Tile::template offset<kDepthInner>(first, k);
+    if constexpr (kDepthInner) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const auto pack = Pack<float, 4>::load(reinterpret_cast<const float*>(
-            Tile::template at<true>(operand.tile, base, spread<kLength, kLanes>(i), 0)));
+            Tile::template at<true>(tile, base, spread<kLength, kLanes>(i), 0)));
 #pragma unroll
         for (int step = 0; step < 4; ++step) out[i][step] = pack.at[step];
       }
     } else {
-      const unsigned base = Tile::template offset<false>(first, k);
 #pragma unroll
       for (int i = 0; i < kCount; i += kLength) {
 #pragma unroll
         for (int step = 0; step < 4; ++step) {
           const auto pack = Pack<float, kLength>::load(reinterpret_cast<const float*>(
-              Tile::template at<false>(operand.tile, base, spread<kLength, kLanes>(i), step)));
+              Tile::template at<false>(tile, base, spread<kLength, kLanes>(i), step)));
 #pragma unroll
           for (int j = 0; j < kLength; ++j) out[i + j][step] = pack.at[j];
         }

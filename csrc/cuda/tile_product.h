@@ -17,34 +17,18 @@ class TileProduct {
     Patch<T> long_side, short_side;
   };
 
-  JSPARSE_DEVICE TileProduct(bool long_depth_inner, bool short_depth_inner)
-      : long_depth_inner_(long_depth_inner), short_depth_inner_(short_depth_inner) {}
-
-  // Adds `steps` steps of depth; next() gives this thread's patches for each in turn. Copies run
-  // kStages - 1 steps ahead of the arithmetic. Only the first `length` long indices are of use.
+  // Adds `steps` steps of depth; next() gives this thread's patches for each in turn. Only the
+  // first `length` long indices are of use. Each pair of layouts has a loop of its own, so that
+  // addresses fold into instructions, but not a kernel of its own, which would be slow to compile.
   template <class Next>
-  JSPARSE_DEVICE void add(int64_t steps, int length, Next next) {
-    constexpr int kAhead = Config::kStages - 1;
-    const bool has_work = static_cast<int>(Config::warp_long()) < length;
-    int filled = 0;
-#pragma unroll 1
-    for (int64_t step = -kAhead; step < steps; ++step) {
-      if (step >= 0) {
-        wait_for_copies<kAhead - 1>();
-        // This step's copies have landed, and the stage that is about to be filled has been read.
-        __syncthreads();
-      }
-      if (step + kAhead < steps) {
-        const Patches patches = next();
-        LongTile::copy(long_tile(filled), patches.long_side, long_depth_inner_);
-        ShortTile::copy(short_tile(filled), patches.short_side, short_depth_inner_);
-      }
-      commit_copies();
-      filled = filled == kAhead ? 0 : filled + 1;  // now the oldest stage
-      if (step >= 0 && has_work) {
-        sums_.add({long_tile(filled), long_depth_inner_}, {short_tile(filled), short_depth_inner_});
-      }
+  JSPARSE_DEVICE void add(bool long_depth_inner, bool short_depth_inner, int64_t steps, int length,
+                          Next next) {
+    if (long_depth_inner) {
+      if (short_depth_inner) return pipeline<true, true>(steps, length, next);
+      return pipeline<true, false>(steps, length, next);
     }
+    if (short_depth_inner) return pipeline<false, true>(steps, length, next);
+    pipeline<false, false>(steps, length, next);
   }
 
   // Calls store(long index, short index, result) for runs of four along the inner axis. They pass
@@ -73,6 +57,32 @@ class TileProduct {
   JSPARSE_DEVICE static int stored_long_index() { return threadIdx.x % (kTileLength / 4) * 4; }
 
  private:
+  // Copies run kStages - 1 steps ahead of the arithmetic.
+  template <bool kLongDepthInner, bool kShortDepthInner, class Next>
+  JSPARSE_DEVICE void pipeline(int64_t steps, int length, Next& next) {
+    constexpr int kAhead = Config::kStages - 1;
+    const bool has_work = static_cast<int>(Config::warp_long()) < length;
+    int stage = 0;
+#pragma unroll 1
+    for (int64_t step = -kAhead; step < steps; ++step) {
+      if (step >= 0) {
+        wait_for_copies<kAhead - 1>();
+        // This step's copies have landed, and the stage that is about to be filled has been read.
+        __syncthreads();
+      }
+      if (step + kAhead < steps) {
+        const Patches patches = next();
+        LongTile::template copy<kLongDepthInner>(long_tile(stage), patches.long_side);
+        ShortTile::template copy<kShortDepthInner>(short_tile(stage), patches.short_side);
+      }
+      commit_copies();
+      stage = stage == kAhead ? 0 : stage + 1;  // now the oldest
+      if (step >= 0 && has_work) {
+        sums_.template add<kLongDepthInner, kShortDepthInner>(long_tile(stage), short_tile(stage));
+      }
+    }
+  }
+
   JSPARSE_DEVICE static char* long_tile(int stage) {
     return shared_memory() + stage * Config::kStageBytes;
   }
@@ -83,7 +93,6 @@ class TileProduct {
   std::conditional_t<Config::kTensorCores, TensorCoreSums<Config, LongTile, ShortTile>,
                      Float32Sums<Config, LongTile, ShortTile>>
       sums_;
-  bool long_depth_inner_, short_depth_inner_;
 };
 
 // A dense operand for a tile kernel. Either layout is read in place if its packs are aligned,

@@ -62,8 +62,8 @@ __global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerMultiprocessor
   int64_t column = steps.begin % reduction.steps_per_item * kDepth;
   const T *a = nullptr, *b = nullptr;
 
-  Product product(p.b.features_first, p.a.features_first);
-  product.add(steps.size(), squares * kSide, [&] {
+  Product product;
+  product.add(p.b.features_first, p.a.features_first, steps.size(), squares * kSide, [&] {
     if (a == nullptr || column >= reduction.width) {
       if (a != nullptr) column = 0;
       const Item operands = reduction.summed.item(term++, item);

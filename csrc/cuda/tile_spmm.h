@@ -114,9 +114,9 @@ __global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerMultiprocessor
                                 transposed ? p.slots + item.pattern * pattern.capacity : nullptr,
                                 piece.entries, slices_per_block, DenseTile::own_patch());
 
-  Product product(!p.x.features_first, !transposed);
+  Product product;
   const int64_t slices = greater(piece.entries.size(), 0) * slices_per_block;
-  product.add(ceil_div(slices, kSlicesPerStep), columns, [&] {
+  product.add(!p.x.features_first, !transposed, ceil_div(slices, kSlicesPerStep), columns, [&] {
     // Padding is zeros on both sides, since either might hold a NaN.
     const bool live =
         pattern.has_column(cursor.col) && static_cast<uint32_t>(cursor.slot) < pattern.capacity;

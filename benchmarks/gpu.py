@@ -1,0 +1,233 @@
+"""Prints the GPU tables as Markdown: jsparse beside cuSPARSE, cuBLAS and torch's Triton kernels.
+
+python -m benchmarks.gpu
+python -m benchmarks.gpu --tables=bsr --workloads=tenth-32
+"""
+
+import functools
+import os
+import statistics
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+# JAX and torch share the card.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import jax.numpy as jnp
+import torch
+from absl import app, flags
+
+import jsparse
+from benchmarks import harness, matrices, report
+from benchmarks.harness import Entrant
+
+_REHEARSE = flags.DEFINE_bool("rehearse", False, "Run small sizes on the CPU, to test this script.")
+
+# Launched back to back, so that the time is the card's and not that of the wait for it.
+_CALLS = 10
+_OPS = ("A @ x", "x @ A.T", "sddmm")
+
+
+def _size(full: int, small: int) -> int:
+    return small if _REHEARSE.value else full
+
+
+def _device() -> str:
+    return "cpu" if _REHEARSE.value else "cuda"
+
+
+def _repeated(call: Callable[[], Any]) -> Callable[[], Any]:
+    def run() -> Any:
+        for _ in range(_CALLS):
+            output = call()
+        if isinstance(output, torch.Tensor) and output.is_cuda:
+            torch.cuda.synchronize()
+        return output
+
+    return run
+
+
+def _to_numpy(output: torch.Tensor) -> Any:
+    dense = output if output.layout == torch.strided else output.values()
+    return dense.to(torch.promote_types(dense.dtype, torch.float32)).cpu().numpy()
+
+
+def _torch_op(op: str, matrix: torch.Tensor, x: torch.Tensor, dy: torch.Tensor) -> Any:
+    """A call of `op`, with its operands laid out as jsparse gets them."""
+    if op == "A @ x":
+        return lambda: matrix @ x
+    if op == "x @ A.T":
+        rows = x.T.contiguous()
+        if matrix.layout == torch.sparse_csr:
+            return lambda: (matrix @ rows.T).T
+        return lambda: torch.nn.functional.linear(rows, matrix)
+    if matrix.layout == torch.strided:
+        return lambda: dy @ x.T
+    if matrix.layout == torch.sparse_csr:
+        return lambda: torch.sparse.sampled_addmm(matrix, dy, x.T, beta=0)
+    from torch.sparse._triton_ops import sampled_addmm
+
+    return lambda: sampled_addmm(matrix, dy, x.T, beta=0)
+
+
+class Operands:
+    """A matrix, x [columns, width] and dy [rows, width], for both libraries."""
+
+    def __init__(self, matrix: Any, width: int, dtype: str) -> None:
+        self.matrix, self.dtype, self.blocked = matrix, dtype, matrix.format == "bsr"
+        self.tolerance = max(2e-5, float(jnp.finfo(dtype).eps))
+        own = {"device": _device(), "dtype": getattr(torch, dtype)}
+        torch.manual_seed(0)
+        self.dy, self.x = (torch.randn(features, width, **own) for features in matrix.shape)
+        self.values = torch.from_numpy(matrix.data).to(**own)
+        self.index = [torch.from_numpy(a).to(_device()) for a in (matrix.indptr, matrix.indices)]
+
+    def _sparse(self, values: torch.Tensor) -> torch.Tensor:
+        build = torch.sparse_bsr_tensor if self.blocked else torch.sparse_csr_tensor
+        return build(*self.index, values, self.matrix.shape, check_invariants=False)
+
+    def _to_jax(self, tensor: torch.Tensor) -> jax.Array:
+        return jnp.asarray(_to_numpy(tensor)).astype(self.dtype)
+
+    @functools.cached_property
+    def _ours(self) -> Any:
+        kind = jsparse.BSR if self.blocked else jsparse.CSR
+        return kind.from_scipy(self.matrix).with_values(self._to_jax(self.values))
+
+    def _read(self, op: str, output: torch.Tensor) -> Any:
+        if op == "sddmm" and output.layout == torch.strided:
+            indptr, cols = (array.long() for array in self.index)
+            blocks = output.view(len(indptr) - 1, self.values.shape[1], -1, self.values.shape[2])
+            output = blocks[torch.repeat_interleave(indptr.diff()), :, cols]
+        return _to_numpy(output)
+
+    def _jsparse(self, op: str, expected: Any) -> Entrant:
+        A, x = self._ours, self._to_jax(self.x)
+        if op == "sddmm":
+            function = jax.jit(lambda A, dy, x: jsparse.sddmm(dy, x.T, A.pattern).values)
+            arguments = (A, self._to_jax(self.dy), x)
+        elif op == "A @ x":
+            function, arguments = jax.jit(lambda A, x: A @ x), (A, x)
+        else:
+            function, arguments = jax.jit(lambda A, x: x @ A.T), (A, x.T)
+        run = _repeated(functools.partial(function, *arguments))
+        return Entrant(run, expected, lambda y: y.astype("float32"), self.tolerance)
+
+    def _peer(self, name: str, op: str, matrix: torch.Tensor, expected: Any) -> Entrant | None:
+        x = self.x.squeeze(1) if op == "A @ x" else self.x  # a vector gets cuSPARSE's SpMV
+        try:
+            run = _repeated(_torch_op(op, matrix, x, self.dy))
+            run()
+        except Exception as error:  # a peer that cannot run must not cost the rest of the table
+            harness.missing[f"{name}, {op}"] = f"{type(error).__name__}: {error}"[:200]
+            return None
+        return Entrant(
+            run, expected, lambda y: self._read(op, y).reshape(expected.shape), self.tolerance
+        )
+
+    def race(self, op: str) -> dict[str, float]:
+        """Seconds per call. The reference is torch's in float64."""
+        exact = self._sparse(self.values.double())
+        exact = exact.to_dense() if self.blocked else exact
+        expected = self._read(op, _torch_op(op, exact, self.x.double(), self.dy.double())())
+        peers = {"torch": self._sparse(self.values)}
+        if self.blocked:
+            peers["dense"] = exact.to(self.values.dtype)
+        builders = {"jsparse": functools.partial(self._jsparse, op, expected)}
+        for name, matrix in peers.items():
+            builders[name] = functools.partial(self._peer, name, op, matrix, expected)
+        return {name: seconds / _CALLS for name, seconds in harness.race(builders).items()}
+
+
+def _speedup(times: Mapping[str, float], peer: str) -> float | None:
+    return report.ratio(times.get(peer), times.get("jsparse"))
+
+
+def _milliseconds(times: Mapping[str, float], *names: str) -> list[str]:
+    return [report.milliseconds(times.get(name)) for name in names]
+
+
+def _csr_rows() -> Iterator[list[str]]:
+    side, batch, nodes = _size(4096, 128), _size(4096, 16), _size(1_700_000, 500)
+    workloads = {
+        "pruned-90": (lambda: matrices.uniform(side, side // 4, 0.1), batch, _OPS),
+        "pruned-98": (lambda: matrices.uniform(side, side, 0.02), batch, _OPS),
+        "stencil": (lambda: matrices.stencil(_size(100, 5)), 1, _OPS[:1]),
+        "graph": (lambda: matrices.power_law_graph(nodes, nodes * 230 // 17), 128, _OPS[::2]),
+    }
+    speedups = []
+    for name, (matrix, width, ops) in workloads.items():
+        if not harness.selected(name):
+            continue
+        operands = Operands(matrix(), width, "float32")
+        for op in ops:
+            times = operands.race(op)
+            speedups.append(_speedup(times, "torch"))
+            cells = _milliseconds(times, "jsparse", "torch")
+            yield [name, str(width), f"`{op}`", *cells, report.number(speedups[-1], "x")]
+    if speedups and None not in speedups:
+        mean = report.verdict(statistics.geometric_mean(speedups), 1.2, "x")
+        yield ["**Geometric mean (target)**", "", "", "", "", mean]
+
+
+def csr_table() -> None:
+    header = ("Workload", "Width", "Op", "jsparse", "cuSPARSE", "Speed-up")
+    report.table("CSR", "Float32 milliseconds. cuSPARSE runs through torch.", header, _csr_rows())
+
+
+def _bsr_rows() -> Iterator[list[str]]:
+    side, batch = _size(4096, 512), _size(4096, 16)
+    for block in (16, 32, 64, 128):
+        if not harness.selected(name := f"tenth-{block}"):
+            continue
+        operands = Operands(matrices.uniform(side, side, 0.1, block), batch, "bfloat16")
+        for op in _OPS:
+            times = operands.race(op)
+            yield [
+                name,
+                f"`{op}`",
+                *_milliseconds(times, "jsparse", "torch", "dense"),
+                report.verdict(_speedup(times, "torch"), 1, "x"),
+                report.verdict(_speedup(times, "dense"), 1.5 if block >= 32 else None, "x"),
+            ]
+
+
+def bsr_table() -> None:
+    report.table(
+        "Block-sparse",
+        "Bfloat16 milliseconds, at 10% density. The workload's name gives the block size.",
+        ("Workload", "Op", "jsparse", "Triton", "cuBLAS", "Over Triton", "Over cuBLAS"),
+        _bsr_rows(),
+    )
+
+
+_ALL_TABLES = {"bsr": bsr_table, "csr": csr_table}
+_TABLES = flags.DEFINE_list("tables", list(_ALL_TABLES), "Tables to print.")
+flags.adopt_module_key_flags(harness)
+
+
+def main(argv: list[str]) -> None:
+    if len(argv) > 1 or not set(_TABLES.value) <= set(_ALL_TABLES):
+        raise app.UsageError(f"The tables are {', '.join(_ALL_TABLES)}; see --help.")
+    try:
+        jax.config.update("jax_default_device", jax.devices(_device())[0])
+    except RuntimeError as error:
+        raise app.UsageError(f"JAX has no GPU ({error}). --rehearse runs without one.") from None
+    # The portable lowering's times must not pass for the kernels'.
+    warnings.filterwarnings("error", "jsparse is using")
+    warnings.filterwarnings("ignore", "Sparse .* tensor support is in beta")
+    if _REHEARSE.value:
+        print("A rehearsal on the CPU, whatever the columns say. The figures mean nothing.\n")
+    print(report.environment(("jax", "torch", "triton")))
+    for name in _TABLES.value:
+        _ALL_TABLES[name]()
+    for name, reason in harness.missing.items():
+        print(f"\nMissing peer: {name} ({reason}).")
+    if unmatched := harness.unmatched_flags():
+        raise app.UsageError("\n".join(unmatched))
+
+
+if __name__ == "__main__":
+    app.run(main)
