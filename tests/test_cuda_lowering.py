@@ -122,6 +122,14 @@ class ScratchTest(base.TestCase):
         with self.assertRaisesRegex(ValueError, "jsparse.spmm: too large for one CUDA grid"):
             scratch_and_bound("spmm", "float32", (8, 8), 1 << 30, 1, 1, 1000, True)
 
+    @backends.on_each(backends.CUDA)
+    def test_sampling_with_a_transposed_operand_copies_nothing(self):
+        pattern = Sample(grid=(900, 900)).pattern
+        q = normal(900, 64)
+        sample = jax.jit(lambda q, k: jsparse.sddmm(q, k.T, pattern).values)
+        memory = sample.lower(q, q).compile().memory_analysis()
+        self.assertLess(memory.temp_size_in_bytes, q.nbytes / 10)
+
     @backends.on_each(backends.CUDA, block=[1, 8])
     def test_symbolic_width(self, block):
         sample = Sample((block, block))

@@ -11,7 +11,6 @@ from support import base, emulator
 
 # Calls of one shape differ in their data alone, as with corrupt indices.
 CALLS_PER_SHAPE = 3
-DESCENDING = 1  # the recordings were made in ascending order; larger numbers shuffle
 
 
 @functools.cache
@@ -24,6 +23,7 @@ def recordings():
 
 
 def replay(program, schedule, paths):
+    """The calls were recorded in ascending order. A `schedule` from 2 on seeds a shuffle."""
     # ThreadSanitizer cannot start under the address randomisation of some recent kernels.
     fixed_addresses = ["setarch", platform.machine(), "--addr-no-randomize"]
     if subprocess.run([*fixed_addresses, "true"], capture_output=True, check=False).returncode:
@@ -39,7 +39,7 @@ def replay(program, schedule, paths):
 
 
 class SanitizerTest(base.TestCase):
-    @parameterized.parameters(("address", DESCENDING), ("thread", 2))
+    @parameterized.parameters(("address", 2), ("thread", 3))
     def test_every_kernel_is_clean_and_gives_the_same_bits(self, sanitizer, schedule):
         result = replay(sanitizer, schedule, recordings())
         self.assertEqual(result.returncode, 0, result.stderr[-8000:])

@@ -1,5 +1,5 @@
-# Sets NVCC and CUDA_RUNTIME from the first nvcc that can compile a kernel with `nvcc_flags`: the
-# one in CUDACXX, then a toolkit's, then the one from PyPI. Leaves NVCC empty if there is none.
+# Sets NVCC and CUDA_RUNTIME, or leaves NVCC empty. The nvcc is the one in CUDACXX if that is set, or
+# else a toolkit's or PyPI's, whichever is the first to compile a kernel with `nvcc_flags`.
 
 function(try_nvcc nvcc)
   execute_process(
@@ -38,7 +38,11 @@ if(CMAKE_SYSTEM_NAME STREQUAL Linux)
     OUTPUT_VARIABLE python_path OUTPUT_STRIP_TRAILING_WHITESPACE)
   find_program(pypi_nvcc nvcc NO_CACHE NO_DEFAULT_PATH
     PATHS ${python_path} PATH_SUFFIXES nvidia/cu13/bin)
-  foreach(candidate $ENV{CUDACXX} ${toolkit_nvcc} ${pypi_nvcc})
+  set(candidates $ENV{CUDACXX})
+  if(NOT candidates)
+    set(candidates ${toolkit_nvcc} ${pypi_nvcc})
+  endif()
+  foreach(candidate IN LISTS candidates)
     if(candidate AND NOT NVCC)
       try_nvcc(${candidate})
     endif()

@@ -132,19 +132,25 @@ def _native(
     kernel: Kernel,
     ctx: mlir.LoweringRuleContext,
     *operands: Any,
+    block_shape: tuple[int, int],
     a_features_last: bool,
     b_features_last: bool,
     precision: jax.lax.Precision,
     **_: Any,  # the result's type says the rest
 ) -> Any:
-    def used(values: Any) -> list[Any]:
-        index, a, b = split_operands(values)
-        return [index.indptr, index.indices, a, b]
-
+    index, a, b = split_operands(operands)
+    index_avals, a_aval, b_aval = split_operands(ctx.avals_in)
+    # The CUDA kernel would transpose b. Left to XLA, that cancels the `.T` of `sddmm(q, k.T, ...)`.
+    if kernel.library.scratch and block_shape == (1, 1) and b_features_last and not a_features_last:
+        *batch, width, features = axes.axes_of(b_aval)
+        swapped = axes.result_aval([b_aval], [*batch, features, width], b_aval.dtype)
+        swap = mlir.lower_fun(jnp.matrix_transpose, multiple_results=False)
+        (b,) = swap(ctx.replace(avals_in=[b_aval], avals_out=[swapped]), b)
+        b_aval, b_features_last = swapped, False
     return kernel.emit(
         ctx,
-        used(operands),
-        used(ctx.avals_in),
+        [index.indptr, index.indices, a, b],
+        [index_avals.indptr, index_avals.indices, a_aval, b_aval],
         a_features_last=a_features_last,
         b_features_last=b_features_last,
         allow_tf32=products.allows_tf32(precision),

@@ -22,7 +22,8 @@ def missing(what):
 def program(name):
     """A program from PyPI's packages, or else from a toolkit."""
     folders = [str(Path(folder, "nvidia", "cu13", "bin")) for folder in sys.path]
-    return shutil.which(name, path=os.pathsep.join(folders)) or shutil.which(name) or missing(name)
+    folders += [os.environ["PATH"], os.environ.get("CUDA_HOME", "/usr/local/cuda") + "/bin"]
+    return shutil.which(name, path=os.pathsep.join(folders)) or missing(name)
 
 
 def cute_headers():
