@@ -106,8 +106,9 @@ class ScratchTest(base.TestCase):
             (False, True),
             ((), (7,)),
         ):
-            _, block, rows, _, _, width, _, batch = case
-            if math.prod((rows, block[0], width, *batch)) < 1 << 36:  # else it fits on no card
+            _, block, rows, _, entries, width, _, batch = case
+            largest = max(rows * width, entries * block[1]) * block[0] * math.prod(batch)
+            if largest < 1 << 36:  # else it fits on no card
                 self.assertLessEqual(*scratch_and_bound(op, *case), case)
 
     @parameterized.product(op=("spmm", "sddmm"), block=(1, 32))

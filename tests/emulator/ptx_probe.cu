@@ -4,7 +4,7 @@
 #include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/mma_sm80.hpp>
 
-#include "cuda/intrinsics.h"
+#include "../../csrc/cuda/intrinsics.h"  // not the emulator's, which is beside this file
 
 using jsparse::BFloat16, jsparse::Float16;
 

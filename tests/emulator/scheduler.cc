@@ -15,7 +15,7 @@
 
 #include "emulator/fiber.h"
 
-uint3 threadIdx, blockIdx, blockDim, gridDim;
+GridPosition threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 namespace {

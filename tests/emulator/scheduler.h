@@ -8,10 +8,10 @@
 #include <cstdint>
 #include <functional>
 
-struct uint3 {
+struct GridPosition {
   unsigned x, y, z;
 };
-extern uint3 threadIdx, blockIdx, blockDim, gridDim;
+extern GridPosition threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
