@@ -1,11 +1,14 @@
 """Programs lowered for CUDA, and their scratch memory. None of this needs a GPU."""
 
+import ctypes.util
 import itertools
 import math
 import re
 import tempfile
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +16,10 @@ import numpy as np
 from absl.testing import parameterized
 
 import jsparse
+from jsparse._native import backends as native
 from jsparse._native import libraries, scratch
 
-from support import backends, base, toolkit
+from support import backends, base, emulator, toolkit
 from support.kernels import DTYPES
 from support.matrices import Sample, normal
 
@@ -90,6 +94,26 @@ class LoweringTest(base.TestCase):
         )
         self.assertEqual(result.stdout.split(), ["False", "False"], result.stderr)
         self.assertEqual(result.stderr.count("JSPARSE_CUDA=ON pip install ."), 1)
+
+    def test_a_card_that_is_too_old_gets_the_portable_lowering(self):
+        card = SimpleNamespace(device_kind="Tesla T4", compute_capability="7.5")
+        choose = native._default_library.__wrapped__  # without its cache
+        with mock.patch.object(jax, "local_devices", return_value=[card]):
+            with self.assertWarnsRegex(RuntimeWarning, "compute capability 8.0.*Tesla T4"):
+                self.assertIsNone(choose("cuda"))
+            card.compute_capability = "12.0"
+            self.assertIs(choose("cuda"), cuda_library())
+
+    def test_runtime_error_reaches_python(self):
+        cuda_library()
+        if ctypes.util.find_library("cuda"):
+            self.skipTest("there is a driver, so the launch would not fail")
+        driverless = emulator.on_the_cpu_client("driverless", libraries.find("cuda"))
+        with (
+            backends.on_cpu(native.use_library(driverless)),
+            self.assertRaisesRegex(Exception, "jsparse.spmm: CUDA: .*driver.*JSPARSE_CUDA=OFF"),
+        ):
+            (Sample().sparse() @ normal(5, 3)).block_until_ready()
 
 
 class ScratchTest(base.TestCase):

@@ -50,9 +50,19 @@ def current_backend() -> Backend:
     return _current.value
 
 
+def _old_gpus() -> list[str]:
+    try:
+        devices = jax.local_devices(backend="cuda")
+    except RuntimeError:  # the program is being lowered for another machine
+        return []
+    return [device.device_kind for device in devices if float(device.compute_capability) < 8]
+
+
 @functools.cache
 def _default_library(platform: str) -> Library | None:
     library = DEFAULTS[platform]
+    if platform == "cuda" and (old := _old_gpus()):
+        library = LibraryError(f"its kernels need compute capability 8.0, which a {old[0]} lacks.")
     if isinstance(library, LibraryError):
         warnings.warn(
             f"jsparse is using its much slower portable lowering on {platform}: {library}",

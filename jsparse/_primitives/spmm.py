@@ -143,7 +143,7 @@ def _native(
     *operands: Any,
     transpose: bool,
     precision: jax.lax.Precision,
-    **layouts: bool,
+    **layouts: Any,
 ) -> Any:
     index, values, x = split_operands(operands)
     index_avals, values_aval, x_aval = split_operands(ctx.avals_in)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from jsparse._native import libraries
 
+_LIBRARY = "lib/libjsparse_emulator.so"
+
 
 def built(name):
     """A file of the emulator's build. Skips the test unless there is such a build."""
@@ -17,11 +19,14 @@ def built(name):
 
 
 @functools.cache
-def load():
-    """The CUDA library's handlers and kernels, as a library for the CPU platform."""
-    path = built("lib/libjsparse_emulator.so")
-    emulate = ctypes.CDLL(str(path)).jsparse_emulate
+def on_the_cpu_client(name, path):
+    """Loads a library of CUDA handlers so that XLA's CPU client can call them."""
+    emulate = ctypes.CDLL(str(built(_LIBRARY))).jsparse_emulate
     emulate.restype, emulate.argtypes = ctypes.CFUNCTYPE(None), [ctypes.c_char_p, ctypes.c_void_p]
     return libraries.load(
-        "emulator", path, "cpu", "emulator", lambda op, handler: emulate(op.encode(), handler)
+        name, path, "cpu", name, lambda op, handler: emulate(op.encode(), handler)
     )
+
+
+def load():
+    return on_the_cpu_client("emulator", built(_LIBRARY))
