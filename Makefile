@@ -9,6 +9,7 @@ BENCHMARK_FLAGS ?=
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --config-settings build-dir=$(BUILD) --editable
+HAS_CUDA := $(BIN)/python -c 'import jsparse._native.libraries as l; l.find("cuda")' 2>/dev/null
 CXX_SOURCES := $(shell find csrc tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test test-cuda lint benchmarks clean
@@ -58,7 +59,7 @@ $(VENV)/peers-installed: pyproject.toml | $(VENV)/installed
 $(VENV)/cuda-tools-installed: $(VENV)/installed
 	$(BIN)/pip install --quiet --no-deps cmake ninja nvidia-cutlass==4.2.0.0 \
 	  nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm
-	$(BIN)/python -c 'from jsparse._native import libraries; libraries.find("cuda")' 2>/dev/null || { \
-	  $(BIN)/pip install --quiet "$$(grep -o 'cuda-toolkit[^"]*' pyproject.toml)" && \
-	  JSPARSE_CUDA=ON $(INSTALL) .; }
+	command -v nvcc >/dev/null && $(HAS_CUDA) || \
+	  $(BIN)/pip install --quiet "$$(grep -o 'cuda-toolkit[^"]*' pyproject.toml)"
+	$(HAS_CUDA) || JSPARSE_CUDA=ON $(INSTALL) .
 	@touch $@

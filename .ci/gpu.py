@@ -69,7 +69,7 @@ def stages(build: Path, rehearse: bool) -> list[Stage]:
     benchmarks = (python, "-m", "benchmarks.gpu", *["--rehearse"] * rehearse)
     return [
         Stage(40, [Check("card", (python, "-c", card), quoted=True), Check("cmake", configure)]),
-        Stage(140, [Check("build", ("cmake", "--build", str(build)))]),
+        Stage(140, [Check("build", ("cmake", "--build", str(build), "--", "-k0"))]),
         Stage(230, tests),
         Stage(310, [sanitizer(tool) for tool in ("memcheck", "racecheck", "synccheck")]),
         Stage(465, [Check("benchmarks", benchmarks, quoted=True)]),

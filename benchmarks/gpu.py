@@ -17,7 +17,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import jax.numpy as jnp
 import torch
-from absl import app, flags
+from absl import app, flags, logging
 
 import jsparse
 from benchmarks import harness, matrices, report
@@ -211,6 +211,7 @@ flags.adopt_module_key_flags(harness)
 def main(argv: list[str]) -> None:
     if len(argv) > 1 or not set(_TABLES.value) <= set(_ALL_TABLES):
         raise app.UsageError(f"The tables are {', '.join(_ALL_TABLES)}; see --help.")
+    logging.set_verbosity(logging.WARNING)
     try:
         jax.config.update("jax_default_device", jax.devices(_device())[0])
     except RuntimeError as error:
