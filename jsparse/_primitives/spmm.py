@@ -147,7 +147,7 @@ def _native(
     transpose: bool,
     precision: jax.lax.Precision,
     stencil_runs: StencilRuns | None,
-    **layouts: bool,
+    **layouts: Any,
 ) -> Any:
     index, values, x = split_operands(operands)
     index_avals, values_aval, x_aval = split_operands(ctx.avals_in)
