@@ -85,7 +85,7 @@ class GatherSource {
     if (packs) packed_ = {scratch.take<A>(size), stride, stride, nullptr};
     if (packs) packed_.end = packed_.data + size;
     const int64_t bytes = packs ? plan.packed_bytes() : like.size() * sizeof(T);
-    is_far_ = bytes >= kL2Bytes;
+    is_far_ = bytes > kL2Bytes;
   }
 
   // Whether the rows are beyond the L2 cache, and so worth prefetching.
@@ -109,32 +109,32 @@ class GatherSource {
   const T* origin_ = nullptr;
 };
 
-// Reads rows of V vectors, the last of which may be partial.
-template <int V, class S>
+// Reads rows of V vectors of N lanes, the last of which may be partial.
+template <int V, int N, class S>
 class RowReader {
  public:
-  static constexpr int kLast = (V - 1) * kLanes<S>;
+  static constexpr int kLast = (V - 1) * N;
 
   RowReader(Panel<const S> panel, const Pattern& pattern)
       : panel_(panel), tail_(panel.width - kLast, panel.end), pattern_(pattern) {}
 
   const S* row(int32_t col) const { return panel_.row(col); }
 
-  JSPARSE_INLINE Wide<S> vector(const S* row, int v) const {
-    return v == V - 1 ? tail_.load(row + kLast) : load(row + v * kLanes<S>);
+  JSPARSE_INLINE Wide<S, N> vector(const S* row, int v) const {
+    return v == V - 1 ? tail_.load(row + kLast) : load<S, N>(row + v * N);
   }
 
   // Starts fetching the row of an entry some way after `entry`.
   JSPARSE_INLINE void prefetch_after(int64_t entry) const {
-    constexpr int64_t kBytes = V * kLanes<S> * sizeof(S);
-    constexpr int64_t kAhead = std::clamp<int64_t>(4096 / kBytes, 8, 32);
+    constexpr int64_t kBytes = V * N * sizeof(S);
+    constexpr int64_t kAhead = std::clamp<int64_t>(8192 / kBytes, 8, 32);
     const int32_t col = pattern_.indices[std::min(entry + kAhead, pattern_.capacity - 1)];
-    if (pattern_.has_column(col)) prefetch(row(col), 0, kBytes);
+    if (pattern_.has_column(col)) prefetch<Cache::kL2>(row(col), 0, kBytes);
   }
 
  private:
   Panel<const S> panel_;
-  Prefix<S> tail_;
+  Prefix<S, N> tail_;
   Pattern pattern_;
 };
 

@@ -29,7 +29,8 @@ class CsrSddmm {
     if (pass.a.width == 1) return scalars(pass);
     window_.forget();
     source_.with_panel(pass.b, pass.columns, [&](auto b) {
-      with_constant<kMaxRowVectors>(ceil_div(b.width, kL), [&]<int V>() { dots<V>(pass, b); });
+      if (b.width <= kL) return with_lanes_for<T>(b.width, [&]<int N>() { dots<1, N>(pass, b); });
+      with_constant<kMaxRowVectors>(ceil_div(b.width, kL), [&]<int V>() { dots<V, kL>(pass, b); });
     });
   }
 
@@ -46,36 +47,36 @@ class CsrSddmm {
     });
   }
 
-  template <int V, class S>
+  template <int V, int N, class S>
   [[gnu::noinline]] void dots(const SddmmPass<T>& pass, Panel<const S> b) {
     const Pattern pattern = pass.pattern;
-    const RowReader<V, S> reader(b, pattern);
+    const RowReader<V, N, S> reader(b, pattern);
     const bool is_far = source_.is_far(), fresh = pass.fresh;
-    Vec<A> partial[kL] = {};
+    Vec<A, N> partial[N] = {};
     int pending = 0;
     A* sums = pass.sums;
     pass.for_each_row([&](int64_t row, Range entries) __attribute__((always_inline)) {
       const A* a = window_.block_row(pass, row);
-      Vec<A> left[V];
+      Vec<A, N> left[V];
 #pragma GCC unroll 8
-      for (int v = 0; v < V; ++v) left[v] = load(a + v * kL);
+      for (int v = 0; v < V; ++v) left[v] = load<A, N>(a + v * N);
       for (int64_t e = entries.begin; e < entries.end; ++e) {
         if (is_far) reader.prefetch_after(e);
         const int32_t col = pattern.indices[e];
-        Vec<A> dot = {};
+        Vec<A, N> dot = {};
         if (pattern.has_column(col)) [[likely]] {
           const S* right = reader.row(col);
 #pragma GCC unroll 8
           for (int v = 0; v < V; ++v) dot = multiply_add(left[v], reader.vector(right, v), dot);
         }
         partial[pending] = dot;
-        if (++pending == kL) {
-          store(sums, fresh ? sum_each(partial) : load(sums) + sum_each(partial));
-          sums += kL, pending = 0;
+        if (++pending == N) {
+          store(sums, fresh ? sum_each(partial) : load<A, N>(sums) + sum_each(partial));
+          sums += N, pending = 0;
         }
       }
     });
-    const Vec<A> rest = sum_each(partial);
+    const Vec<A, N> rest = sum_each(partial);
     for (int i = 0; i < pending; ++i) sums[i] = fresh ? rest[i] : sums[i] + rest[i];
   }
 

@@ -155,12 +155,16 @@ JSPARSE_INLINE Lane<V> sum(V v) {
   }
 }
 
+// The L2 cache can have more misses in flight, which is what scattered reads from memory need.
+enum class Cache { kL2 = 2, kL1 = 3 };
+
 // Asks for the lines that hold `bytes` bytes, starting `offset` bytes after `base`. They need not
 // be inside any buffer.
+template <Cache Into = Cache::kL1>
 JSPARSE_INLINE void prefetch(const void* base, int64_t offset, int64_t bytes) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(base) + offset;
   for (int64_t i = 0; i < bytes; i += kLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(start + i));
+    __builtin_prefetch(reinterpret_cast<const void*>(start + i), 0, static_cast<int>(Into));
   }
 }
 

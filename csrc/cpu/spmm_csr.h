@@ -32,6 +32,32 @@ struct EntryValues {
   }
 };
 
+// A sum of one vector or less would wait for each addition to finish. So a row's entry j goes to
+// the sum j % kChains.
+inline constexpr int kChains = 4;
+
+template <class Sum>
+JSPARSE_INLINE Sum total(const Sum (&sums)[kChains]) {
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+// The sum that add(entry, sum) builds over one row's entries.
+template <class Sum, class Add>
+JSPARSE_INLINE Sum row_sum(Range entries, Add&& add) {
+  Sum sums[kChains] = {};
+  int64_t e = entries.begin;
+  for (; e + kChains <= entries.end; e += kChains) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kChains; ++j) add(e + j, sums[j]);
+  }
+#pragma GCC unroll 4
+  for (int j = 0; j < kChains - 1; ++j) {
+    if (e + j >= entries.end) break;
+    add(e + j, sums[j]);
+  }
+  return total(sums);
+}
+
 template <class T>
 class CsrSpmm {
   using A = Accumulator<T>;
@@ -50,20 +76,50 @@ class CsrSpmm {
 
   void multiply(const Spmm<T>& p, Range columns, Chunk chunk, Panel<A> out) {
     source_.with_panel(p.x, columns, [&](auto x) {
-      with_constant<kMaxRowVectors>(ceil_div(x.width, kLanes<T>), [&]<int V>() {
-        if (p.slots) return rows<V, true>(p, x, chunk, out, source_.is_far());
-        rows<V, false>(p, x, chunk, out, source_.is_far());
-      });
+      p.slots ? dispatch<true>(p, x, chunk, out) : dispatch<false>(p, x, chunk, out);
     });
   }
 
  private:
+  template <bool Permuted, class S>
+  void dispatch(const Spmm<T>& p, Panel<const S> x, Chunk chunk, Panel<A> out) const {
+    const bool is_far = source_.is_far();
+    if (x.width <= kLanes<T>) {
+      with_lanes_for<T>(x.width,
+                        [&]<int N>() { narrow_rows<N, Permuted>(p, x, chunk, out, is_far); });
+    } else {
+      with_constant<kMaxRowVectors - 1>(ceil_div(x.width, kLanes<T>) - 1, [&]<int More>() {
+        rows<More + 1, Permuted>(p, x, chunk, out, is_far);
+      });
+    }
+  }
+
+  template <int N, bool Permuted, class S>
+  [[gnu::noinline]] static void narrow_rows(const Spmm<T>& p, Panel<const S> x, Chunk chunk,
+                                            Panel<A> out, bool is_far) {
+    using Sum = Vec<A, N>;
+    const Pattern pattern = p.pattern;
+    const EntryValues<T, Permuted> values(p);
+    const RowReader<1, N, S> reader(x, pattern);
+    const Prefix<A, N> lanes(x.width);
+    const auto add = [&](int64_t e, Sum& sum) __attribute__((always_inline)) {
+      if (is_far) reader.prefetch_after(e), values.prefetch_after(e);
+      const int32_t col = pattern.indices[e];
+      if (pattern.has_column(col) && values.has(e)) [[likely]] {
+        sum = multiply_add(splat<Sum>(values[e]), reader.vector(reader.row(col), 0), sum);
+      }
+    };
+    for (int64_t row = chunk.rows.begin; row < chunk.rows.end; ++row) {
+      lanes.store(out.row(row - chunk.rows.begin), row_sum<Sum>(chunk.entries(pattern, row), add));
+    }
+  }
+
   template <int V, bool Permuted, class S>
   [[gnu::noinline]] static void rows(const Spmm<T>& p, Panel<const S> x, Chunk chunk, Panel<A> out,
                                      bool is_far) {
     const Pattern pattern = p.pattern;
     const EntryValues<T, Permuted> values(p);
-    const RowReader<V, S> reader(x, pattern);
+    const RowReader<V, kLanes<T>, S> reader(x, pattern);
     const Prefix<A> tail(x.width - reader.kLast);
     for (int64_t row = chunk.rows.begin; row < chunk.rows.end; ++row) {
       Vec<A> sums[V] = {};

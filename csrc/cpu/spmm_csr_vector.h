@@ -12,8 +12,6 @@ namespace jsparse {
 template <class T>
 class CsrVectorSpmm {
   using A = Accumulator<T>;
-  // A row's entry j goes to sum j % kChains, which hides the latency of adding.
-  static constexpr int kChains = 4;
   // Rows at a time. More would only cost more shuffles.
   static constexpr int kRows = std::min(kLanes<T>, 8);
 
@@ -34,28 +32,6 @@ class CsrVectorSpmm {
   }
 
  private:
-  template <class Sum>
-  JSPARSE_INLINE static Sum total(const Sum (&sums)[kChains]) {
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  }
-
-  // The sum that add(entry, sum) builds over one row's entries.
-  template <class Add>
-  JSPARSE_INLINE static A row_sum(Range entries, Add&& add) {
-    A sums[kChains] = {};
-    int64_t e = entries.begin;
-    for (; e + kChains <= entries.end; e += kChains) {
-#pragma GCC unroll 4
-      for (int j = 0; j < kChains; ++j) add(e + j, sums[j]);
-    }
-#pragma GCC unroll 4
-    for (int j = 0; j < kChains - 1; ++j) {
-      if (e + j >= entries.end) break;
-      add(e + j, sums[j]);
-    }
-    return total(sums);
-  }
-
   template <bool Permuted>
   [[gnu::noinline]] static void indexed_rows(const Spmm<T>& p, Chunk chunk, A* out) {
     constexpr int64_t kAhead = 512;  // entries; the hardware's prefetcher stops at each page
@@ -67,7 +43,7 @@ class CsrVectorSpmm {
       prefetch(pattern.indices, (entries.begin + kAhead) * 4, 2 * kLineBytes);
       if (Permuted) prefetch(p.slots, (entries.begin + kAhead) * 4, 2 * kLineBytes);
       if (!Permuted) prefetch(p.values, (entries.begin + kAhead) * sizeof(T), 2 * kLineBytes);
-      *out++ = row_sum(entries, [&](int64_t e, A& sum) __attribute__((always_inline)) {
+      *out++ = row_sum<A>(entries, [&](int64_t e, A& sum) __attribute__((always_inline)) {
         const uint32_t col = pattern.indices[e];
         if (pattern.has_column(col) && values.has(e)) [[likely]] {
           sum = multiply_add(values[e], widen(x[col]), sum);
@@ -97,7 +73,7 @@ class CsrVectorSpmm {
         store(out + (first - rows.begin), row_group(p, values(first), stencil, length, first));
       }
       for (int64_t r = row; size < kRows && r < row + size; ++r) {
-        out[r - rows.begin] = row_sum({0, length}, [&](int64_t j, A& sum) {
+        out[r - rows.begin] = row_sum<A>({0, length}, [&](int64_t j, A& sum) {
           sum = multiply_add(widen(values(r)[j]), widen(p.x.data[r + stencil[j]]), sum);
         });
       }
