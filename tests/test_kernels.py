@@ -90,6 +90,10 @@ SWEEPS = {
     "many_columns": [
         *(Case((50, 110_000), 4000, width=width) for width in (1, 2, 17)),
         Case((6, 14_000), 300, (8, 8), 9),
+        # Too many to pack for each worker, and too often used to gather.
+        Case((50, 20_000), 4000, width=33, padding=3),
+        Case((50, 20_000), 4000, width=35, dtype="float16"),
+        Case((30, 9000), 19_000, (2, 8), 33, padding=3),
     ],
     # Enough work for several threads, and dense operands that outgrow a core's cache.
     "large": [

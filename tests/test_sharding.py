@@ -112,6 +112,29 @@ class ShardingTest(base.TestCase):
             jax.jit(record).trace(x)
         self.assertEqual(types, [P("data", None, "model"), P("data", None, None, None)])
 
+    def test_building_from_explicitly_sharded_triplets(self):
+        rows, cols = np.random.default_rng(0).integers(5, size=(2, 4, 8))
+        values, expected = normal(4, 8), np.zeros((4, 5, 5))
+        np.add.at(expected, (np.arange(4)[:, None], rows, cols), values)
+
+        def dense(*triplets):
+            return jsparse.CSR.from_coo(*triplets, (5, 5)) @ jnp.eye(5)
+
+        with jax.set_mesh(mesh(AxisType.Explicit)):
+            graphs = jax.device_put((rows, cols, values), P("data"))
+            self.assert_close(jax.jit(jax.vmap(dense))(*graphs), expected)
+            edges = jax.device_put((rows[0], cols[0], values[0]), P("data"))
+            self.assert_close(jax.jit(dense)(*edges), expected[0])
+
+    def test_converting_explicitly_sharded_values(self):
+        dense = np.diag(np.arange(1.0, 5))[::-1]
+        A = jsparse.CSR.from_dense(dense)
+        with jax.set_mesh(mesh(AxisType.Explicit)):
+            A = A.with_values(jax.device_put(A.values, P("data")))
+            self.assert_equal(A.T.values, [1, 2, 3, 4])
+            self.assert_equal(A.to_dense(), dense)
+            self.assert_equal(A.dynamic(7).values, [4, 3, 2, 1, 0, 0, 0])
+
     def test_results_stay_on_the_operands_device(self):
         device = jax.devices("cpu")[2]
         y = jax.device_put(self.x, device) @ self.sample.sparse()

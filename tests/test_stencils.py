@@ -10,6 +10,7 @@ import jsparse
 from jsparse._native.backends import current_backend
 from jsparse._primitives.products import bind_spmm
 from jsparse._primitives.stencil import StencilRuns
+
 from support import backends, base
 from support.kernels import DTYPES
 

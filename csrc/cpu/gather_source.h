@@ -42,13 +42,6 @@ struct GatherPlan {
            (!packed_already && packed_bytes() <= kL2Bytes && reuse_ >= kReuseToPack * sharers);
   }
 
-  // Every worker has its own panel, so large ones limit how many can work.
-  int limit_workers(int workers) const {
-    if (!must_pack_) return workers;
-    const int64_t budget = std::max<int64_t>(2 * features_ * panels.total * sizeof(A), 256 << 20);
-    return static_cast<int>(std::clamp<int64_t>(budget / (packed_bytes() + 1), 1, workers));
-  }
-
  private:
   static constexpr int64_t kReuseToPack = 4;
 

@@ -111,6 +111,15 @@ void pack(Dense<const T> from, Range features, Range columns, Panel<Accumulator<
   copy_columns(view(from, features, columns), to, columns.size());
 }
 
+// Starts fetching what `pack` will read.
+template <class T>
+JSPARSE_INLINE void prefetch_part(Dense<const T> from, Range features, Range columns) {
+  const Panel<const T> part = view(from, features, columns);
+  for (int64_t i = 0; i < (from.features_first() ? features : columns).size(); ++i) {
+    prefetch<Cache::kL2>(part.row(i), 0, part.width * sizeof(T));
+  }
+}
+
 // The inverse of `pack`.
 template <class T>
 void unpack(Panel<const Accumulator<T>> from, Dense<T> to, Range features, Range columns) {
@@ -139,10 +148,9 @@ struct Panels {
   }
 };
 
-// How a kernel divides the width. One whose scratch can be large also limits the workers.
+// How a kernel divides the width. A kernel's own plan may say more.
 struct PanelPlan {
   Panels panels;
-  int limit_workers(int workers) const { return workers; }
 };
 
 }  // namespace jsparse

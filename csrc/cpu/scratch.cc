@@ -9,7 +9,10 @@ namespace {
 
 constexpr size_t kHugePage = 2 << 20;
 
-#ifdef __SANITIZE_ADDRESS__
+#ifndef __has_feature
+#define __has_feature(name) 0
+#endif
+#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
 constexpr bool kExactBuffers = true;  // so that the sanitizer sees where each one ends
 #else
 constexpr bool kExactBuffers = false;
@@ -29,20 +32,20 @@ size_t padded_size(size_t bytes) {
   return (bytes + kHugePage - 1) / kHugePage * kHugePage;
 }
 
-Scratch::Memory allocate(size_t bytes) {
-  const bool huge = bytes >= kHugePage;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, huge ? kHugePage : 64, bytes)) throw std::bad_alloc();
-  if (huge) advise(memory, bytes);
-  return Scratch::Memory(memory);
-}
-
 struct Kept {
-  Scratch::Memory memory;
+  Memory memory;
   size_t bytes = 0;
 };
 
 }  // namespace
+
+Memory allocate(size_t bytes) {
+  const bool huge = bytes >= kHugePage;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, huge ? kHugePage : 64, bytes)) throw std::bad_alloc();
+  if (huge) advise(memory, bytes);
+  return Memory(memory);
+}
 
 void* Scratch::take_bytes(size_t bytes) {
   constexpr size_t kLargestKept = 2 * kHugePage;

@@ -9,6 +9,14 @@
 
 namespace jsparse {
 
+struct Free {
+  void operator()(void* memory) const { std::free(memory); }
+};
+using Memory = std::unique_ptr<void, Free>;
+
+// Uninitialised and cache-aligned; on huge pages if it is large.
+Memory allocate(size_t bytes);
+
 // One worker's uninitialised, cache-aligned buffers, for one parallel loop. Small ones belong to
 // the thread and are reused by its next Scratch, which saves their page faults; so a thread must
 // be done with one Scratch before it takes from another.
@@ -18,11 +26,6 @@ class Scratch {
   T* take(int64_t count) {
     return static_cast<T*>(take_bytes(count * sizeof(T)));
   }
-
-  struct Free {
-    void operator()(void* memory) const { std::free(memory); }
-  };
-  using Memory = std::unique_ptr<void, Free>;
 
  private:
   void* take_bytes(size_t bytes);

@@ -8,6 +8,7 @@
 #include "cpu/device.h"
 #include "cpu/sddmm_bsr.h"
 #include "cpu/sddmm_csr.h"
+#include "cpu/staging.h"
 
 namespace jsparse {
 namespace {
@@ -40,7 +41,7 @@ void run(const Device& device, const Sddmm<T, Out>& p) {
   const int64_t capacity = p.pattern.capacity, block_size = p.pattern.block_size();
   const int64_t cycles =
       capacity * (passes * Kernel::cycles_per_entry(p.pattern, plan.panels.width) + block_size / 8);
-  const int count = plan.limit_workers(device.workers_for(items * cycles));
+  const int count = device.workers_for(items * cycles);
   // Short runs balance better, but each pass of each run may pack its panel anew.
   const int64_t sharers = ceil_div(count, items);
   const int64_t reuse = capacity * p.pattern.block_rows / std::max<int64_t>(p.pattern.cols, 1);
@@ -79,7 +80,13 @@ void run(const Device& device, const Sddmm<T, Out>& p) {
 }  // namespace
 
 template <class T, class Out>
-void sddmm(const Device& device, const Sddmm<T, Out>& p) {
+void sddmm(const Device& device, const Sddmm<T, Out>& problem) {
+  Sddmm<T, Out> p = problem;
+  std::optional<Staging<T>> staging;
+  if (const int64_t terms = p.summed.count(); terms > 0) {
+    const Item last = p.summed.item(terms - 1, p.batch.item(p.batch.count() - 1));
+    staging.emplace(device, p.pattern, p.b, last);
+  }
   const int64_t block_size = p.pattern.block_size();
   prefer_huge_pages(p.values, p.batch.count() * p.pattern.capacity * block_size * sizeof(Out));
   block_size == 1 ? run<CsrSddmm<T>>(device, p) : run<BsrSddmm<T>>(device, p);

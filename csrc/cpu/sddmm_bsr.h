@@ -85,7 +85,10 @@ class BsrSddmm {
   using Plan = PanelPlan;
 
   static Plan plan(const Pattern&, Dense<const T> b) {
-    return {Panels(b.width, Sweep::kMaxDepth, kLanes<T>)};
+    // Deep panels make fewer passes over the result, but all of one should stay packed.
+    const int64_t fits = kBlockCacheBytes / 2 / sizeof(A) / std::max<int64_t>(b.features, 1);
+    const int64_t depth = std::clamp<int64_t>(fits, 64, Sweep::kMaxDepth);
+    return {Panels(b.width, std::bit_floor<uint64_t>(depth), kLanes<T>)};
   }
   static int64_t cycles_per_entry(const Pattern& pattern, int64_t width) {
     return 8 + pattern.block_rows * ceil_div(pattern.block_cols * sizeof(A), 32) * (width + 4) / 2;
@@ -142,7 +145,11 @@ class BsrSddmm {
         continue;
       }
       if (!cache_.holds(col)) {
-        if (cache_.would_evict(col)) flush();  // a strip may still need it
+        cache_.prefetch_after(e, pattern, pass.b, pass.columns);
+        const auto needs_line = [&](Strip<A> strip) {
+          return cache_.would_overwrite(col, strip.b);
+        };
+        if (std::any_of(strips, strips + count, needs_line)) flush();
         pack_block<N>(pass, col);
       }
       for (int64_t j = 0; j < size; j += N) {

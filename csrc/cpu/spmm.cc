@@ -1,6 +1,6 @@
 // Divides spmm into tasks: one for each batch item, panel of columns and chunk of rows, in that
 // order, so that a worker stays on one panel. A kernel computes a task's sums; they go straight to
-// the output if it has the kernel's type and layout, and through a small staging buffer if not.
+// the output if it has the kernel's type and layout, and through a small buffer if not.
 // The pieces of split rows are added up at the end, in order.
 #include <optional>
 #include <vector>
@@ -11,6 +11,7 @@
 #include "cpu/spmm_bsr_narrow.h"
 #include "cpu/spmm_csr.h"
 #include "cpu/spmm_csr_vector.h"
+#include "cpu/staging.h"
 
 namespace jsparse {
 namespace {
@@ -25,9 +26,9 @@ class Worker {
     const int64_t width = plan.panels.width, block_rows = p.pattern.block_rows;
     const int64_t stride = Kernel::kWritesExactWidth ? width : round_up(width, kLanes<T>);
     // Enough rows to fill whole cache lines of a features-last output.
-    staged_rows_ = ceil_div(std::max<int64_t>(64, 512 / stride), block_rows);
-    const int64_t rows = staged_rows_ * block_rows;
-    staging_ = make_panel(scratch_.take<A>(rows * stride), rows, stride, stride);
+    buffered_rows_ = ceil_div(std::max<int64_t>(64, 512 / stride), block_rows);
+    const int64_t rows = buffered_rows_ * block_rows;
+    buffer_ = make_panel(scratch_.take<A>(rows * stride), rows, stride, stride);
   }
 
   // Writes the chunk's rows to `y`, whose feature 0 belongs to the block row `origin`.
@@ -43,17 +44,17 @@ class Worker {
       }
     }
     for (int64_t row = chunk.rows.begin, end = chunk.rows.end; row < end; row = chunk.rows.end) {
-      chunk.rows = {row, std::min(round_up(row + 1, staged_rows_), end)};
-      kernel_.multiply(p, columns, chunk, staging_);
-      unpack(staging_.as_const(), y, features(chunk.rows), columns);
+      chunk.rows = {row, std::min(round_up(row + 1, buffered_rows_), end)};
+      kernel_.multiply(p, columns, chunk, buffer_);
+      unpack(buffer_.as_const(), y, features(chunk.rows), columns);
     }
   }
 
  private:
   Scratch scratch_;
   Kernel kernel_;
-  int64_t staged_rows_;
-  Panel<A> staging_;
+  int64_t buffered_rows_;
+  Panel<A> buffer_;
 };
 
 // The partial sums of split rows: a [block rows, width] matrix for each piece of each item.
@@ -111,8 +112,7 @@ void run(const Device& device, const Spmm<T>& p) {
     return row_plans[p.batch.item(item).pattern];
   };
 
-  const int count =
-      plan.limit_workers(device.workers_for(items * panels * most_work * entry_cycles));
+  const int count = device.workers_for(items * panels * most_work * entry_cycles);
   std::vector<std::optional<Worker<T, Kernel>>> workers(count);
   const Pieces<T> pieces(p, pieces_per_item);
   device.parallel_for(items * panels * chunks, count, [&](int64_t task, int id) {
@@ -135,7 +135,9 @@ void run(const Device& device, const Spmm<T>& p) {
 }  // namespace
 
 template <class T>
-void spmm(const Device& device, const Spmm<T>& p) {
+void spmm(const Device& device, const Spmm<T>& problem) {
+  Spmm<T> p = problem;
+  const Staging<T> staging(device, p.pattern, p.x, p.batch.item(p.batch.count() - 1));
   prefer_huge_pages(p.y.data, p.batch.count() * p.y.size() * sizeof(T));
   if (p.pattern.block_size() == 1) {
     p.x.width == 1 ? run<CsrVectorSpmm<T>>(device, p) : run<CsrSpmm<T>>(device, p);

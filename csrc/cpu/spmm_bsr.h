@@ -138,7 +138,11 @@ class BsrSpmm {
       if (!block) continue;
       const int32_t col = pattern.indices[e];
       if (!cache_.holds(col)) {
-        if (sweep.count > 0 && cache_.would_evict(col)) flush();  // a term may still need it
+        cache_.prefetch_after(e, pattern, p.x, columns);
+        const auto needs_line = [&](BlockTerm<A> term) {
+          return cache_.would_overwrite(col, term.x);
+        };
+        if (std::any_of(terms, terms + sweep.count, needs_line)) flush();
         pack(p.x, {col * depth, (col + 1) * depth}, columns,
              make_panel(cache_.claim(col), depth, stride_, stride_));
       }

@@ -12,6 +12,7 @@ from jsparse._formats import validation
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.pattern import Pattern
 from jsparse._formats.validation import Shape
+from jsparse._primitives.axes import replicated
 
 _Matrix = TypeVar("_Matrix", bound=SparseMatrix)
 
@@ -185,7 +186,9 @@ def _from_coo(
         expected = f"({len(rows)},{' block rows, block columns' if ndim == 3 else ''})"
         raise ValueError(f"{op}: {len(rows)} entries need values {expected}, got {values.shape}.")
     pattern, order = patterns.from_coo(op, rows, cols, shape, values.shape[1:] or (1, 1))
-    return cls(values.at[order].get(unique_indices=True) if len(values) else values, pattern)
+    return cls(
+        replicated(values).at[order].get(unique_indices=True) if len(values) else values, pattern
+    )
 
 
 def _nonzero_blocks(op: str, matrix: Any, block_shape: Any) -> tuple[Pattern, np.ndarray]:

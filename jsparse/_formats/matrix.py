@@ -12,6 +12,7 @@ from jax.tree_util import GetAttrKey
 from jsparse import _checks
 from jsparse._formats.pattern import Pattern, StaticPattern
 from jsparse._formats.validation import Shape
+from jsparse._primitives.axes import replicated
 from jsparse._primitives.products import accumulator_dtype
 
 
@@ -65,7 +66,7 @@ class SparseMatrix:
         if source is None or self._values is not None:
             return self._values
         slots = source.pattern._index("T").column_slots
-        values = source._checked_values("T").at[slots].get(unique_indices=True)
+        values = replicated(source._checked_values("T")).at[slots].get(unique_indices=True)
         values = values.mT if values.ndim == 3 else values
         if not _checks.is_traced(values):  # a tracer must not outlive its trace
             self._values = values
@@ -120,7 +121,7 @@ class SparseMatrix:
         values = self._checked_values("dynamic")
         if pattern.capacity != len(values):
             padding = [(0, pattern.capacity - len(values), 0)] + [(0, 0, 0)] * (values.ndim - 1)
-            values = jax.lax.pad(values, jnp.zeros((), values.dtype), padding)
+            values = jax.lax.pad(replicated(values), jnp.zeros((), values.dtype), padding)
         return self._unchecked(values, pattern)
 
     def static(self) -> Self:
@@ -143,7 +144,7 @@ class SparseMatrix:
         rows, cols = self.pattern._coordinates("to_coo")
         values = self._clean_values("to_coo")
         if not self.pattern.is_dynamic and (live := np.flatnonzero(cols >= 0)).size < len(cols):
-            rows, cols, values = rows[live], cols[live], values[live]
+            rows, cols, values = rows[live], cols[live], replicated(values)[live]
         return jnp.array(rows), jnp.array(cols), values
 
     def _scipy_parts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -235,7 +236,7 @@ class SparseMatrix:
 
     def _blocks(self, op: str) -> jax.Array:
         """The values as [capacity, block rows, block columns]."""
-        return self._checked_values(op).reshape(-1, *self.pattern.block_shape)
+        return replicated(self._checked_values(op)).reshape(-1, *self.pattern.block_shape)
 
     def _clean_values(self, op: str) -> jax.Array:
         """The values with zeros for padding, which may hold NaN that would reach a gradient."""

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jsparse import _checks
+from jsparse._primitives.axes import replicated
 
 Shape = tuple[int, int]
 
@@ -74,8 +75,8 @@ def _check_indptr(op: str, indptr: np.ndarray, capacity: int) -> None:
 
 
 def compressed_rows(op: str, indptr: Any, indices: Any, grid: Shape) -> tuple[Any, Any]:
-    indptr = _checks.as_indices(op, "indptr", indptr)
-    indices = _checks.as_indices(op, "indices", indices)
+    indptr = replicated(_checks.as_indices(op, "indptr", indptr))
+    indices = replicated(_checks.as_indices(op, "indices", indices))
     capacity = len(indices)
     check_capacity(op, capacity)
     if len(indptr) != grid[0] + 1:
@@ -102,7 +103,8 @@ def compressed_rows(op: str, indptr: Any, indices: Any, grid: Shape) -> tuple[An
 
 def coordinates(op: str, rows: Any, cols: Any, grid: Shape) -> tuple[Any, Any]:
     """The position (-1, -1) is padding, even when concrete: it is what `to_coo` gives."""
-    rows, cols = _checks.as_indices(op, "rows", rows), _checks.as_indices(op, "cols", cols)
+    rows = replicated(_checks.as_indices(op, "rows", rows))
+    cols = replicated(_checks.as_indices(op, "cols", cols))
     if len(rows) != len(cols):
         raise ValueError(
             f"{op}: got {len(rows)} rows and {len(cols)} cols. Give one of each per entry."

@@ -44,6 +44,13 @@ def vary_together(*arrays: Any) -> list[Any]:
     ]
 
 
+def replicated(array: Any) -> Any:
+    """`array` whole on each device, as gathering from it needs if the mesh has explicit axes."""
+    if not isinstance(array, jax.Array) or not any(jax.typeof(array).sharding.spec):
+        return array
+    return jax.sharding.reshard(array, jax.typeof(array).sharding.update(spec=PartitionSpec()))
+
+
 def axes_of(aval: Any) -> list[Axis]:
     return [Axis(*axis) for axis in zip(aval.shape, aval.sharding.spec, strict=True)]
 
