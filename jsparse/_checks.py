@@ -1,5 +1,6 @@
 """Argument checks that the whole library shares. Errors name the op, what it got and the fix."""
 
+import functools
 import operator
 from typing import Any
 
@@ -126,6 +127,8 @@ def saturate_to_int32(indices: Indices) -> jax.Array:
     return jnp.asarray(clipped.astype(np.int32))
 
 
+# Jitted, so that the gather is dead code in an eager call too.
+@functools.partial(jax.jit, static_argnames="bound")
 def report_to_checkify(indices: jax.Array, bound: int) -> None:
     """Lets `checkify.index_checks` report indices outside [0, bound).
 
