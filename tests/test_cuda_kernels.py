@@ -140,9 +140,13 @@ class CudaKernelTest(base.TestCase):
             results[variant] = results[variant][40:]
         self.assertEmpty(list(kernels.mistakes(case, results)))
 
-    @backends.on_each(backends.CUDA, block=[1, 8])
-    def test_corrupt_offsets_leave_no_result_unwritten(self, block):
-        case = Case((150, 150), 260, width=70) if block == 1 else Case((6, 40), 150, (8, 8), 2)
+    @backends.on_each(backends.CUDA, kernel=["entries", "tiles", "split_tiles"])
+    def test_corrupt_offsets_leave_no_result_unwritten(self, kernel):
+        case = {
+            "entries": Case((150, 150), 260, width=70),
+            "tiles": Case((6, 40), 150, (8, 8), 2),
+            "split_tiles": Case((3, 2), 5, (8, 8), 520),
+        }[kernel]
         index, *arrays = kernels.operands(case)
         _, *arrays = kernels.both_layouts((index, *map(np.nan_to_num, arrays)))
         variants = jax.jit(lambda *operands: kernels.every_variant(*operands))

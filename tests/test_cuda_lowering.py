@@ -143,6 +143,11 @@ class ScratchTest(base.TestCase):
         )
         self.assertLess(needed, 4 * 1_600_000 * width / 10)
 
+    @parameterized.parameters((100, 4096, 2), (100, 32768, 5), (1, 4096, 8))
+    def test_sum_is_split_as_far_as_its_traffic_pays(self, blocks, width, parts):
+        needed, _ = scratch_and_bound("sddmm", "bfloat16", (128, 128), 32, 32, blocks, width, False)
+        self.assertEqual(needed // (4 * blocks * 128 * 128), parts)
+
     def test_error_in_a_rehearsal_is_raised(self):
         with self.assertRaisesRegex(ValueError, "jsparse.spmm: too large for one CUDA grid"):
             scratch_and_bound("spmm", "float32", (8, 8), 1 << 30, 1, 1, 1000, True)

@@ -122,7 +122,9 @@ void run(const Device& device, const Sddmm<T, Out>& problem, Matrix<const T> a, 
                 ceil_div(pattern.capacity, kEntriesPerMark) + 1);
   const int64_t blocks = ceil_div(pattern.capacity * pattern.block_size(), kThreads);
   const int64_t grid = blocks * problem.batch.count();
-  reduce(device, problem, grid, kLanes * kSize, [&](const Reduction<T>& reduction) {
+  constexpr int kStep = kLanes * kSize, kStepBytes = kThreads * 2 * kStep * sizeof(T);
+  const PartWork work = {grid, kStep, grid * kStepBytes, /*skips_padding=*/false};
+  reduce(device, problem, work, [&](const Reduction<T>& reduction) {
     launch<sample<T, kSize, kLanes>>(
         device, {grid * reduction.parts, kThreads},
         Arguments<T>{pattern, a, b, problem.batch, reduction, marks, blocks});

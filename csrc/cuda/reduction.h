@@ -8,6 +8,17 @@
 
 namespace jsparse::cuda {
 
+// A kernel that skips padding stores its other results in aligned runs of this many.
+inline constexpr int kResultsPerFlag = 4;
+
+// What a kernel does for each part of the sum.
+struct PartWork {
+  int64_t blocks;      // thread blocks
+  int step;            // the columns that they cover at a time
+  int64_t step_bytes;  // what they read to do so, all together
+  bool skips_padding;  // whether they leave the results of padding unwritten
+};
+
 template <class T>
 struct Reduction {
   Batch summed;
@@ -17,6 +28,8 @@ struct Reduction {
   T* rounded;
   Accumulator<T>* unrounded;
   int64_t results;
+  // If not null, it flags the runs of results that have partial sums. The rest are zero.
+  uint8_t* stored;
 
   JSPARSE_DEVICE Range steps_of(int64_t part) const {
     return {part * steps_per_part, lesser((part + 1) * steps_per_part, steps)};
@@ -29,12 +42,8 @@ struct Reduction {
       sums.store(rounded + result);
     } else {
       sums.store(unrounded + part * results + result);
+      if (kSize == kResultsPerFlag && stored && part == 0) stored[result / kSize] = 1;
     }
-  }
-
-  void clear(const Device& device) const {
-    if (rounded) return fill_with_zeros(device, rounded, results);
-    fill_with_zeros(device, unrounded, parts * results);
   }
 };
 
@@ -42,6 +51,7 @@ template <class Out>
 struct AddParts {
   static constexpr int kThreads = 256;
   const Accumulator<Out>* sums;
+  const uint8_t* stored;
   int64_t parts, results;
   Out* out;
 };
@@ -52,9 +62,10 @@ __global__ void __launch_bounds__(AddParts<Out>::kThreads)
     add_parts(const __grid_constant__ AddParts<Out> p) {
   const int64_t result = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (result >= p.results) return;
+  const int64_t parts = !p.stored || p.stored[result / kResultsPerFlag] ? p.parts : 0;
   Accumulator<Out> sum = 0;
 #pragma unroll 4
-  for (int64_t part = 0; part < p.parts; ++part) sum += __ldg(p.sums + part * p.results + result);
+  for (int64_t part = 0; part < parts; ++part) sum += __ldg(p.sums + part * p.results + result);
   p.out[result] = narrow<Out>(sum);
 }
 
@@ -63,18 +74,29 @@ int64_t result_count(const Sddmm<T, Out>& problem) {
   return problem.batch.count() * problem.pattern.capacity * problem.pattern.block_size();
 }
 
-// Calls run(reduction) for a kernel that has `blocks` thread blocks per part, and that covers
-// `step` columns at a time.
+// Each part writes `sum_bytes`, which are then read again. That may add an eighth to the kernel's
+// traffic, or else so little that it takes no longer than a launch.
+inline int64_t parts_worth_their_traffic(const PartWork& work, int64_t steps, int64_t sum_bytes) {
+  constexpr int64_t kNegligibleBytes = 4 << 20;
+  return greater(steps * work.step_bytes / 8, kNegligibleBytes) / (2 * sum_bytes);
+}
+
+// Calls run(reduction), which launches the kernel that `work` describes.
 template <class T, class Out, class Run>
-void reduce(const Device& device, const Sddmm<T, Out>& problem, int64_t blocks, int step, Run run) {
+void reduce(const Device& device, const Sddmm<T, Out>& problem, const PartWork& work, Run run) {
   constexpr int64_t kMinStepsPerPart = 8;
-  Reduction<T> r = {problem.summed, problem.a.width, ceil_div(problem.a.width, step)};
+  Reduction<T> r = {problem.summed, problem.a.width, ceil_div(problem.a.width, work.step)};
   r.steps = r.steps_per_item * problem.summed.count();
   r.results = result_count(problem);
   const int64_t budget = partial_sum_budget(problem.pattern, problem.a, problem.b,
                                             stack_sizes(problem.batch, problem.summed));
-  const int64_t most = lesser(r.steps / kMinStepsPerPart, budget / r.results);
-  r.steps_per_part = ceil_div(r.steps, greater(lesser(Device::kBlocksToFill / blocks, most), 1));
+  int64_t parts = lesser(Device::kBlocksToFill / work.blocks, r.steps / kMinStepsPerPart);
+  parts = lesser(parts, budget / r.results);
+  if (parts > 1) {
+    const int64_t sum_bytes = r.results * sizeof(Accumulator<T>);
+    parts = lesser(parts, parts_worth_their_traffic(work, r.steps, sum_bytes));
+  }
+  r.steps_per_part = ceil_div(r.steps, greater(parts, 1));
   r.parts = ceil_div(r.steps, r.steps_per_part);
 
   if (r.parts > 1) {
@@ -84,11 +106,17 @@ void reduce(const Device& device, const Sddmm<T, Out>& problem, int64_t blocks, 
   } else {
     r.unrounded = problem.values;
   }
+  if (work.skips_padding && r.parts > 1) {
+    r.stored = device.take<uint8_t>(r.results / kResultsPerFlag);
+    fill_with_zeros(device, r.stored, r.results / kResultsPerFlag);
+  } else if (work.skips_padding) {
+    fill_with_zeros(device, problem.values, r.results);
+  }
   run(r);
   if (r.parts == 1) return;
   constexpr int kThreads = AddParts<Out>::kThreads;
   launch<add_parts<Out>>(device, {ceil_div(r.results, kThreads), kThreads},
-                         AddParts<Out>{r.unrounded, r.parts, r.results, problem.values});
+                         AddParts<Out>{r.unrounded, r.stored, r.parts, r.results, problem.values});
 }
 
 }  // namespace jsparse::cuda

@@ -84,6 +84,7 @@ __global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerMultiprocessor
   const bool live = stored.col >= 0 && RowLine{}.row_at(pattern, stored.entry) == row;
   const int64_t corner = (item.values * pattern.capacity + stored.entry) * pattern.block_size() +
                          inner_row * pattern.block_cols + stored.inner_col;
+  static_assert(sizeof(typename Product::Result) == kResultsPerFlag * sizeof(float));
   product.template store<true>([&](int m, int n, const typename Product::Result& sums) {
     if (live) reduction.store(part, corner + n * pattern.block_cols + m % kSide, sums);
   });
@@ -99,13 +100,14 @@ void run(const Device& device, const Sddmm<T, Out>& problem) {
   const int64_t groups = ceil_div(line.length(pattern), line.per_row);
   const int64_t per_group = pattern.block_rows / Config::kSide * problem.batch.count();
   const int64_t full_groups = ceil_div(pattern.capacity * line.per_entry, line.per_row);
-  reduce(device, problem, full_groups * per_group, Config::kDepth,
-         [&](const Reduction<T>& reduction) {
-           reduction.clear(device);  // padding belongs to no group
-           launch<sample<Config>>(
-               device, {groups * per_group * reduction.parts, kTileThreads, Config::kSharedBytes},
-               Arguments<T>{pattern, a, b, problem.batch, reduction, line, groups});
-         });
+  const int64_t blocks = full_groups * per_group;
+  const PartWork work = {blocks, Config::kDepth, blocks * Config::kStageBytes,
+                         /*skips_padding=*/true};
+  reduce(device, problem, work, [&](const Reduction<T>& reduction) {
+    launch<sample<Config>>(
+        device, {groups * per_group * reduction.parts, kTileThreads, Config::kSharedBytes},
+        Arguments<T>{pattern, a, b, problem.batch, reduction, line, groups});
+  });
 }
 
 }  // namespace jsparse::cuda::tile_sddmm
