@@ -55,5 +55,11 @@ class SanitizerTest(base.TestCase):
         self.assertIn(report, result.stderr)
         self.assertIn("rearrange_kernel", result.stderr)
 
+    def test_overrun_between_parts_of_scratch_is_caught(self):
+        # One at a time, since an overrun of the last part is an ordinary overflow.
+        calls = (path for path in recordings() if path.name.startswith("sddmm"))
+        reports = (replay("scratch_overrun", 2, [path]).stderr for path in calls)
+        self.assertTrue(any("AddressSanitizer: use-after-poison" in report for report in reports))
+
     def test_kernel_that_never_runs_is_reported(self):
         self.assertIn("never launched", replay("address", 2, recordings()[:1]).stdout)

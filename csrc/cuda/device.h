@@ -6,6 +6,10 @@
 
 #include "core/types.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace jsparse {
 
 // Ops allocate nothing. To learn how much scratch XLA must provide, the lowering rehearses the op
@@ -41,7 +45,7 @@ struct Device {
   // Uninitialised device memory, which lasts until the op's kernels have run.
   template <class T>
   T* take(int64_t count) const {
-    const int64_t begin = round_up(taken_, kAlignment);
+    const int64_t begin = next_part();
     taken_ = begin + count * static_cast<int64_t>(sizeof(T));
     if (is_rehearsal()) {
       *rehearsed_bytes_ = taken_;
@@ -52,10 +56,17 @@ struct Device {
           "the program provides too little scratch memory. If it was exported, export it again "
           "with this version of jsparse, or with concrete shapes");
     }
+#ifdef __SANITIZE_ADDRESS__
+    const int64_t gap_end = next_part() < scratch_bytes_ ? next_part() : scratch_bytes_;
+    ASAN_POISON_MEMORY_REGION(scratch_ + taken_, gap_end - taken_);
+#endif
     return reinterpret_cast<T*>(scratch_ + begin);
   }
 
  private:
+  // A gap between parts lets AddressSanitizer see an overrun from one towards the next.
+  int64_t next_part() const { return taken_ ? round_up(taken_, kAlignment) + kAlignment : 0; }
+
   void* stream_;
   char* scratch_ = nullptr;
   int64_t scratch_bytes_ = 0;

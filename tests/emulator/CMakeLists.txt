@@ -57,3 +57,4 @@ endfunction()
 
 plant_bug(missing_barrier thread "__syncthreads()" "")
 plant_bug(out_of_bounds address "inside = at.feature < features" "inside = at.feature <= features")
+plant_bug(scratch_overrun address "if (at.feature < features" "if (at.feature <= features")
