@@ -7,8 +7,9 @@ python -m benchmarks.gpu --tables=bsr --workloads=tenth-32
 import functools
 import os
 import statistics
+import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 # JAX and torch share the card.
@@ -28,6 +29,11 @@ _REHEARSE = flags.DEFINE_bool("rehearse", False, "Run small sizes on the CPU, to
 # Launched back to back, so that the time is the card's and not that of the wait for it.
 _CALLS = 10
 _OPS = ("A @ x", "x @ A.T", "sddmm")
+# About this many of a product's columns are compared with float64.
+_CHECKED_COLUMNS = 32
+
+# The rows and tables that raised an error.
+_failures: list[str] = []
 
 
 def _size(full: int, small: int) -> int:
@@ -55,13 +61,13 @@ def _to_numpy(output: torch.Tensor) -> Any:
 
 
 def _torch_op(op: str, matrix: torch.Tensor, x: torch.Tensor, dy: torch.Tensor) -> Any:
-    """A call of `op`, with its operands laid out as jsparse gets them."""
+    """A call of `op`, with its operands laid out as jsparse gets them, and so its result."""
     if op == "A @ x":
         return lambda: matrix @ x
     if op == "x @ A.T":
         rows = x.T.contiguous()
         if matrix.layout == torch.sparse_csr:
-            return lambda: (matrix @ rows.T).T
+            return lambda: (matrix @ rows.T).T.contiguous()
         return lambda: torch.nn.functional.linear(rows, matrix)
     if matrix.layout == torch.strided:
         return lambda: dy @ x.T
@@ -81,6 +87,8 @@ class Operands:
         own = {"device": _device(), "dtype": getattr(torch, dtype)}
         torch.manual_seed(0)
         self.dy, self.x = (torch.randn(features, width, **own) for features in matrix.shape)
+        # An odd step reaches every place within a tile.
+        self.checked = slice(None, None, width // _CHECKED_COLUMNS | 1)
         self.values = torch.from_numpy(matrix.data).to(**own)
         self.index = [torch.from_numpy(a).to(_device()) for a in (matrix.indptr, matrix.indices)]
 
@@ -96,6 +104,15 @@ class Operands:
         kind = jsparse.BSR if self.blocked else jsparse.CSR
         return kind.from_scipy(self.matrix).with_values(self._to_jax(self.values))
 
+    @functools.cached_property
+    def _our_x(self) -> jax.Array:
+        return self._to_jax(self.x)
+
+    def _checked_part(self, op: str, output: Any) -> Any:
+        if op == "sddmm" or output.ndim == 1:
+            return output
+        return output[:, self.checked] if op == "A @ x" else output[self.checked]
+
     def _read(self, op: str, output: torch.Tensor) -> Any:
         if op == "sddmm" and output.layout == torch.strided:
             indptr, cols = (array.long() for array in self.index)
@@ -104,8 +121,12 @@ class Operands:
         return _to_numpy(output)
 
     def _jsparse(self, op: str, expected: Any) -> Entrant:
-        A, x = self._ours, self._to_jax(self.x)
-        if op == "sddmm":
+        A, x = self._ours, self._our_x
+        if op == "sddmm" and self.blocked:
+            # The kernel reads b in place, whereas a transpose under jit would be a copy.
+            function = jax.jit(lambda A, dy, b: jsparse.sddmm(dy, b, A.pattern).values)
+            arguments = (A, self._to_jax(self.dy), x.T)
+        elif op == "sddmm":
             function = jax.jit(lambda A, dy, x: jsparse.sddmm(dy, x.T, A.pattern).values)
             arguments = (A, self._to_jax(self.dy), x)
         elif op == "A @ x":
@@ -113,7 +134,9 @@ class Operands:
         else:
             function, arguments = jax.jit(lambda A, x: x @ A.T), (A, x.T)
         run = _repeated(functools.partial(function, *arguments))
-        return Entrant(run, expected, lambda y: y.astype("float32"), self.tolerance)
+        return Entrant(
+            run, expected, lambda y: self._checked_part(op, y).astype("float32"), self.tolerance
+        )
 
     def _peer(self, name: str, op: str, matrix: torch.Tensor, expected: Any) -> Entrant | None:
         x = self.x.squeeze(1) if op == "A @ x" else self.x  # a vector gets cuSPARSE's SpMV
@@ -123,15 +146,18 @@ class Operands:
         except Exception as error:  # a peer that cannot run must not cost the rest of the table
             harness.missing[f"{name}, {op}"] = f"{type(error).__name__}: {error}"[:200]
             return None
-        return Entrant(
-            run, expected, lambda y: self._read(op, y).reshape(expected.shape), self.tolerance
-        )
+
+        def read(output: torch.Tensor) -> Any:
+            return self._read(op, self._checked_part(op, output)).reshape(expected.shape)
+
+        return Entrant(run, expected, read, self.tolerance)
 
     def race(self, op: str) -> dict[str, float]:
         """Seconds per call. The reference is torch's in float64."""
         exact = self._sparse(self.values.double())
         exact = exact.to_dense() if self.blocked else exact
-        expected = self._read(op, _torch_op(op, exact, self.x.double(), self.dy.double())())
+        x, dy = (dense if op == "sddmm" else dense[:, self.checked] for dense in (self.x, self.dy))
+        expected = self._read(op, _torch_op(op, exact, x.double().contiguous(), dy.double())())
         peers = {"torch": self._sparse(self.values)}
         if self.blocked:
             peers["dense"] = exact.to(self.values.dtype)
@@ -139,6 +165,34 @@ class Operands:
         for name, matrix in peers.items():
             builders[name] = functools.partial(self._peer, name, op, matrix, expected)
         return {name: seconds / _CALLS for name, seconds in harness.race(builders).items()}
+
+
+def _fail(name: str, error: Exception) -> str:
+    """Records an error, for the exit status, and describes it."""
+    _failures.append(f"{name}:\n{''.join(traceback.format_exception(error, limit=-3))}")
+    return f"**Failed:** {type(error).__name__}: {error}"[:300]
+
+
+def _missing_peers() -> list[str]:
+    """The reasons that have not been printed yet."""
+    reasons = [f"Missing peer: {name} ({reason})." for name, reason in harness.missing.items()]
+    harness.missing.clear()
+    return reasons
+
+
+def _races(
+    name: str, matrix: Callable[[], Any], width: int, dtype: str, ops: Sequence[str]
+) -> Iterator[tuple[str, dict[str, float], str]]:
+    """Each op with its times, and a cell that says why any are absent."""
+    operands = None
+    for op in ops if harness.selected(name) else ():
+        times, notes = {}, []
+        try:
+            operands = operands or Operands(matrix(), width, dtype)
+            times = operands.race(op)
+        except Exception as error:
+            notes.append(_fail(f"{name}, {op}", error))
+        yield op, times, " ".join(" ".join(notes + _missing_peers()).replace("|", "/").split())
 
 
 def _speedup(times: Mapping[str, float], peer: str) -> float | None:
@@ -159,46 +213,44 @@ def _csr_rows() -> Iterator[list[str]]:
     }
     speedups = []
     for name, (matrix, width, ops) in workloads.items():
-        if not harness.selected(name):
-            continue
-        operands = Operands(matrix(), width, "float32")
-        for op in ops:
-            times = operands.race(op)
+        for op, times, notes in _races(name, matrix, width, "float32", ops):
             speedups.append(_speedup(times, "torch"))
             cells = _milliseconds(times, "jsparse", "torch")
-            yield [name, str(width), f"`{op}`", *cells, report.number(speedups[-1], "x")]
+            yield [name, str(width), f"`{op}`", *cells, report.number(speedups[-1], "x"), notes]
     if speedups and None not in speedups:
         mean = report.verdict(statistics.geometric_mean(speedups), 1.2, "x")
-        yield ["**Geometric mean (target)**", "", "", "", "", mean]
+        yield ["**Geometric mean (target)**", "", "", "", "", mean, ""]
 
 
 def csr_table() -> None:
-    header = ("Workload", "Width", "Op", "jsparse", "cuSPARSE", "Speed-up")
-    report.table("CSR", "Float32 milliseconds. cuSPARSE runs through torch.", header, _csr_rows())
+    header = ("Workload", "Width", "Op", "jsparse", "cuSPARSE", "Speed-up", "Notes")
+    note = "Float32 milliseconds. cuSPARSE runs through torch. Results are row-major for both."
+    report.table("CSR", note, header, _csr_rows())
 
 
 def _bsr_rows() -> Iterator[list[str]]:
-    side, batch = _size(4096, 512), _size(4096, 16)
+    # With a smaller batch, Triton's Python wrappers would take longer than the card.
+    side, batch = _size(4096, 512), _size(32768, 64)
     for block in (16, 32, 64, 128):
-        if not harness.selected(name := f"tenth-{block}"):
-            continue
-        operands = Operands(matrices.uniform(side, side, 0.1, block), batch, "bfloat16")
-        for op in _OPS:
-            times = operands.race(op)
+        name, matrix = f"tenth-{block}", functools.partial(matrices.uniform, side, side, 0.1, block)
+        for op, times, notes in _races(name, matrix, batch, "bfloat16", _OPS):
             yield [
                 name,
                 f"`{op}`",
                 *_milliseconds(times, "jsparse", "torch", "dense"),
                 report.verdict(_speedup(times, "torch"), 1, "x"),
                 report.verdict(_speedup(times, "dense"), 1.5 if block >= 32 else None, "x"),
+                notes,
             ]
 
 
 def bsr_table() -> None:
     report.table(
         "Block-sparse",
-        "Bfloat16 milliseconds, at 10% density. The workload's name gives the block size.",
-        ("Workload", "Op", "jsparse", "Triton", "cuBLAS", "Over Triton", "Over cuBLAS"),
+        "Bfloat16 milliseconds, at 10% density and a batch of 32768. The workload's name gives "
+        "the block size. In `sddmm`, the right operand is row-major for jsparse and a `.T` view "
+        "for torch, so that neither copies it.",
+        ("Workload", "Op", "jsparse", "Triton", "cuBLAS", "Over Triton", "Over cuBLAS", "Notes"),
         _bsr_rows(),
     )
 
@@ -223,9 +275,14 @@ def main(argv: list[str]) -> None:
         print("A rehearsal on the CPU, whatever the columns say. The figures mean nothing.\n")
     print(report.environment(("jax", "torch", "triton")))
     for name in _TABLES.value:
-        _ALL_TABLES[name]()
-    for name, reason in harness.missing.items():
-        print(f"\nMissing peer: {name} ({reason}).")
+        try:
+            _ALL_TABLES[name]()
+        except Exception as error:
+            print(f"\nThe {name} table: {_fail(name, error)}", flush=True)
+        for reason in _missing_peers():
+            print(f"\n{reason}", flush=True)
+    if _failures:
+        raise SystemExit("\n".join(["\nThese failed.\n", *_failures]))
     if unmatched := harness.unmatched_flags():
         raise app.UsageError("\n".join(unmatched))
 
