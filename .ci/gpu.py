@@ -1,21 +1,27 @@
 """Builds jsparse, then tests, sanitizes and times it on this machine's GPU, in under 8 minutes.
 
 It needs no network and installs nothing: jax, torch, pytest, CMake and the CUDA toolkit must be
-there. A failure does not stop it. The results go to report.md, with a log of each check beside it.
+there. A failure does not stop it. The results go to report.md, and all output to log.txt.
 """
 
 import argparse
+import contextlib
 import hashlib
 import os
+import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
+TOTAL_SECONDS = 465
+# A check is interrupted this long before it is killed, so that pytest can print its failures.
+GRACE_SECONDS = 5
 KERNEL_SOURCES = ("csrc/core", "csrc/cuda", "csrc/ffi")
 # Their cases are small enough for compute-sanitizer, and launch every kernel between them.
 SMALL_TESTS = ("tests/test_cuda_kernels.py",)
@@ -29,9 +35,9 @@ class Check(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Checks that run at once, until at most `deadline` seconds after the start of the first."""
+    """Checks that run at once, for at most `share` of the time that earlier stages have left."""
 
-    deadline: float
+    share: float
     checks: list[Check]
 
 
@@ -45,60 +51,77 @@ class Outcome(NamedTuple):
 def stages(build: Path, rehearse: bool) -> list[Stage]:
     python = sys.executable
     backend = "emulator" if rehearse else "gpu"
-    pytest = (python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-k", backend)
+    pytest = (python, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", "-k", backend)
     options = (f"-DPython_EXECUTABLE={python}", "-DJSPARSE_CUDA=ON")
     configure = ("cmake", "-S", ".", "-B", str(build), "-G", "Ninja", *options)
     card = f"import jax; print(jax.devices('{'cpu' if rehearse else 'cuda'}')[0].device_kind)"
     small = (*pytest, *SMALL_TESTS)
 
-    def sanitizer(tool: str) -> Check:
+    def sanitizer(name: str, tool: str, tests: tuple[str, ...]) -> Check:
         prefix = ("compute-sanitizer", f"--tool={tool}", "--kernel-name=kns=jsparse")
         # XLA probes for features with calls that are meant to fail.
         prefix += ("--report-api-errors=no", "--error-exitcode=1")
-        # Each buffer is then an allocation of its own, with bounds that the tool knows.
+        # Collecting the tests delays the first CUDA call beyond the tool's default limit.
+        prefix += ("--launch-timeout=120",)
+        # A program's arguments and results are then allocations of their own, with bounds that the
+        # tool knows. Its temporaries, scratch among them, still share one allocation.
         allocator = (("XLA_PYTHON_CLIENT_ALLOCATOR", "platform"),)
-        return Check(tool, small if rehearse else (*prefix, *small), allocator)
+        return Check(name, tests if rehearse else (*prefix, *tests), allocator)
 
+    sanitizers = [sanitizer(tool, tool, small) for tool in ("memcheck", "racecheck", "synccheck")]
+    corrupt = (*pytest, "tests/test_corrupt_indices.py")
+    sanitizers.append(sanitizer("memcheck of corrupt indices", "memcheck", corrupt))
     workers = str(max(1, min(8, len(os.sched_getaffinity(0)) // 2)))
     tests = [
+        Check("card", (python, "-c", card), quoted=True),
         Check("self-check", (python, "-m", "jsparse"), quoted=True),
         Check("tests", (*pytest, "--numprocesses", workers, "tests")),
-        # Even a single call is then captured in a CUDA graph.
+        # This asks XLA to capture even a single call in a CUDA graph.
         Check("graphs", small, (("XLA_FLAGS", "--xla_gpu_graph_min_graph_size=1"),)),
     ]
     benchmarks = (python, "-m", "benchmarks.gpu", *["--rehearse"] * rehearse)
+    targets = ("--target", "jsparse_baseline", "jsparse_cuda")
     return [
-        Stage(40, [Check("card", (python, "-c", card), quoted=True), Check("cmake", configure)]),
-        Stage(140, [Check("build", ("cmake", "--build", str(build), "--", "-k0"))]),
-        Stage(230, tests),
-        Stage(310, [sanitizer(tool) for tool in ("memcheck", "racecheck", "synccheck")]),
-        Stage(465, [Check("benchmarks", benchmarks, quoted=True)]),
+        # Everything depends on these two, so they may take most of the time.
+        Stage(0.5, [Check("cmake", configure)]),
+        Stage(0.8, [Check("build", ("cmake", "--build", str(build), *targets, "--", "-k0"))]),
+        Stage(0.33, tests),
+        Stage(0.4, sanitizers),
+        Stage(1, [Check("benchmarks", benchmarks, quoted=True)]),
     ]
 
 
-def run(check: Check, seconds: float, folder: Path) -> Outcome:
-    start, log = time.monotonic(), folder / f"{check.name}.log"
-    with log.open("w") as file:
+def signal_group(process: subprocess.Popen, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, number)
+
+
+def run(check: Check, seconds: float) -> Outcome:
+    start, grace = time.monotonic(), min(GRACE_SECONDS, seconds / 2)
+    with tempfile.TemporaryFile() as log:
         try:
             process = subprocess.Popen(
                 check.command,
                 cwd=ROOT,
                 env={**os.environ, **dict(check.environment)},
-                stdout=file,
+                stdout=log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
         except OSError as error:
             return Outcome(check, "failed", 0, str(error))
         try:
-            verdict = "failed" if process.wait(seconds) else "passed"
+            verdict = "failed" if process.wait(seconds - grace) else "passed"
         except subprocess.TimeoutExpired:
             verdict = "timed out"
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-    return Outcome(check, verdict, time.monotonic() - start, log.read_text(errors="replace"))
+            signal_group(process, signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(grace)
+            signal_group(process, signal.SIGKILL)
+            process.wait()
+        log.seek(0)
+        output = log.read().decode(errors="replace")
+    return Outcome(check, verdict, time.monotonic() - start, output)
 
 
 def source_hash() -> str:
@@ -108,29 +131,52 @@ def source_hash() -> str:
     return digest.hexdigest()[:16]
 
 
+def pytest_summary(output: str) -> str:
+    """Its last line, such as `3 passed, 1 skipped`."""
+    return ["", *re.findall(r"^=+ (.*) in [\d.]+s.* =+$", output, re.MULTILINE)][-1]
+
+
+def excerpts(output: str) -> list[str]:
+    """The first failure, the first report of compute-sanitizer, and the end."""
+    length = 3000
+    # pytest's heading for a failure; or, if it was killed before that, its line or Ninja's.
+    failure = re.search(r"^_+ .+ _+$", output, re.MULTILINE) or re.search(
+        r"^.*\b(FAILED|ERROR)\b(?! SUMMARY)", output, re.MULTILINE
+    )
+    # It may follow a test's name. pytest's own rules end as they begin.
+    sanitizer = re.search(r"(?<!=)={9} (?!COMPUTE-SANITIZER).*[^=\n]$", output, re.MULTILINE)
+    end = max(len(output) - length, 0)
+    starts = [match.start() for match in (failure, sanitizer) if match and match.start() < end]
+    return [output[start : start + length] for start in (*sorted(starts), end)]
+
+
 def report(title: str, outcomes: list[Outcome]) -> str:
     lines = [f"# {title}", "", f"Kernel sources: `{source_hash()}`", ""]
-    lines += ["| Check | Result | Seconds |", "|---|---|---|"]
-    lines += [f"| {o.check.name} | {o.verdict} | {o.seconds:.0f} |" for o in outcomes]
+    lines += ["| Check | Result | Seconds | Tests |", "|---|---|---|---|"]
+    for check, verdict, seconds, output in outcomes:
+        lines.append(f"| {check.name} | {verdict} | {seconds:.0f} | {pytest_summary(output)} |")
     for check, verdict, _, output in outcomes:
         if check.quoted and verdict == "passed":
             lines += ["", f"# {check.name}", "", output.strip()]
         elif verdict != "passed":
-            shown = output if check.quoted else output[-3000:]
-            lines += ["", f"# {check.name}: {verdict}", "", "```", shown.strip(), "```"]
+            lines += ["", f"# {check.name}: {verdict}"]
+            for shown in [output] if check.quoted else excerpts(output):
+                lines += ["", "```", shown.strip(), "```"]
     return "\n".join(lines) + "\n"
 
 
-def run_stages(title: str, plan: list[Stage], folder: Path) -> bool:
-    """Whether everything passed. The report is rewritten after each stage, in case of a crash."""
-    start, outcomes = time.monotonic(), []
-    for deadline, checks in plan:
-        seconds = max(deadline - (time.monotonic() - start), 0)
-        print(f"== {', '.join(check.name for check in checks)}", flush=True)
+def run_stages(title: str, plan: list[Stage], folder: Path, seconds: float) -> bool:
+    """Whether everything passed. The files are rewritten after each stage, in case of a crash."""
+    deadline, outcomes = time.monotonic() + seconds, []
+    for share, checks in plan:
+        limit = share * max(deadline - time.monotonic(), 0)
+        print(f"== {', '.join(check.name for check in checks)} (up to {limit:.0f} s)", flush=True)
         with ThreadPoolExecutor(len(checks)) as pool:
-            running = [pool.submit(run, check, seconds, folder) for check in checks]
+            running = [pool.submit(run, check, limit) for check in checks]
         outcomes += [future.result() for future in running]
         (folder / "report.md").write_text(report(title, outcomes))
+        logs = (f"#### {o.check.name}: {o.verdict}\n{o.output}\n" for o in outcomes)
+        (folder / "log.txt").write_text("".join(logs))
     return all(outcome.verdict == "passed" for outcome in outcomes)
 
 
@@ -150,12 +196,17 @@ def main() -> int:
     os.environ["JSPARSE_LIBRARY_DIR"] = str(build / "lib")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several processes share the card
+    os.environ["JSPARSE_ISA"] = "baseline"  # the only CPU library that is built
+    os.environ["JSPARSE_REQUIRE_GPU"] = "1"  # tests must not pass by being skipped
+    os.environ["PYTHONUNBUFFERED"] = "1"  # a check that is killed keeps its output
+    # A shell starts background jobs with SIGINT ignored, and the checks would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     title = "jsparse on a GPU"
     if arguments.rehearse:
         title = "A rehearsal on the CPU: no GPU and no compute-sanitizer took part"
-    passed = run_stages(title, stages(build, arguments.rehearse), arguments.out)
+    passed = run_stages(title, stages(build, arguments.rehearse), arguments.out, TOTAL_SECONDS)
     print((arguments.out / "report.md").read_text())
     return int(not passed)
 

@@ -45,7 +45,15 @@ def peak_resident_bytes():
     return 1024 * int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1])
 
 
-class CallTest(base.TestCase):
+class CpuTestCase(base.TestCase):
+    """The figures here are the CPU's: a CUDA program also has scratch, and may copy an operand."""
+
+    def setUp(self):
+        super().setUp()
+        self.enterContext(jax.default_device(jax.devices("cpu")[0]))
+
+
+class CallTest(CpuTestCase):
     def assert_one_call_and_no_copy(self, program, op="spmm"):
         self.assertEqual(calls(program), [op])
         self.assertEqual(scratch_bytes(program), 0)
@@ -80,7 +88,7 @@ class CallTest(base.TestCase):
         self.assertEqual(calls(compiled(gradient, Sample().sparse(), normal(5, 3))), expected)
 
 
-class MemoryTest(base.TestCase):
+class MemoryTest(CpuTestCase):
     def gradient(self, backend, nodes, entries, width, heads=()):
         def loss(values, x, pattern):
             def head(values):
@@ -116,7 +124,6 @@ class MemoryTest(base.TestCase):
     @unittest.skipUnless(sys.platform == "linux", "reads the peak of memory from /proc")
     def test_kernels_own_scratch_does_not_grow_as_entries_times_width(self):
         """XLA's analysis cannot see what a kernel allocates, so this watches the process."""
-        self.enterContext(jax.default_device(jax.devices("cpu")[0]))
         nodes, entries, width = 10_000, 1_000_000, 256
         edges = np.random.default_rng(0).integers(nodes, size=(2, entries))
         A = CSR.from_coo(*edges, np.ones(entries), (nodes, nodes)).dynamic()
@@ -130,7 +137,7 @@ class MemoryTest(base.TestCase):
         self.assertLess(peak_resident_bytes() - before, 12 * (x.nbytes + A.values.nbytes))
 
 
-class LoweringTest(base.TestCase):
+class LoweringTest(CpuTestCase):
     def step(self, A, x):
         return jax.value_and_grad(lambda A, x: jnp.tanh(A @ x).sum(), (0, 1))(A, x)
 
@@ -149,7 +156,7 @@ class LoweringTest(base.TestCase):
         allowed = [jax.export.DisabledSafetyCheck.custom_call("jsparse_spmm_v1")]
         with jsparse.backend(backend):
             product = jax.jit(lambda x: x @ sample.sparse())
-            exported = jax.export.export(product, disabled_checks=allowed)(x)
+            exported = jax.export.export(product, platforms=["cpu"], disabled_checks=allowed)(x)
         self.assert_close(exported.call(normal(7, 8)), normal(7, 8) @ sample.dense())
 
     def test_backend_retraces_a_jitted_function(self):

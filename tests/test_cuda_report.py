@@ -1,12 +1,19 @@
 """The runner behind .ci/gpu.py, which must leave a true report whatever its checks do."""
 
+import importlib.util
+import os
 import runpy
 import sys
 import tempfile
+import textwrap
+import unittest
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
-from support import base
+import jax
+
+from support import backends, base
 
 script = SimpleNamespace(**runpy.run_path(str(base.ROOT / ".ci/gpu.py")))
 
@@ -20,12 +27,67 @@ class ReportTest(base.TestCase):
         folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
         plan = [
             script.Stage(0, [python("hangs", "import time; time.sleep(600)")]),
-            script.Stage(600, [python("fails", "exit('why')"), script.Check("absent", ("/none",))]),
-            script.Stage(600, [python("card", "print('its name')", quoted=True)]),
+            script.Stage(1, [python("fails", "exit('why')"), script.Check("absent", ("/none",))]),
+            script.Stage(1, [python("card", "print('its name')", quoted=True)]),
         ]
-        self.assertFalse(script.run_stages("Title", plan, folder))
+        self.assertFalse(script.run_stages("Title", plan, folder, 600))
         report = (folder / "report.md").read_text()
         rows = ("hangs | timed out", "fails | failed", "absent | failed", "card | passed")
         for expected in (*rows, "why", "its name", script.source_hash()):
             self.assertIn(expected, report)
-        self.assertTrue(script.run_stages("Title", plan[-1:], folder))
+        self.assertCountEqual([path.name for path in folder.iterdir()], ["report.md", "log.txt"])
+        self.assertRegex((folder / "log.txt").read_text(), "(?s)fails: failed\nwhy.*its name")
+        self.assertTrue(script.run_stages("Title", plan[-1:], folder, 600))
+
+    def test_a_check_is_interrupted_before_it_is_killed(self):
+        process = mock.Mock()
+        late = script.subprocess.TimeoutExpired("", 0)
+        process.wait.side_effect = [late, late, -9]
+        with (
+            mock.patch.object(script.subprocess, "Popen", return_value=process),
+            mock.patch.object(os, "killpg") as killpg,
+        ):
+            self.assertEqual(script.run(python("hangs", ""), 60).verdict, "timed out")
+        self.assertEqual([call.args[1].name for call in killpg.mock_calls], ["SIGINT", "SIGKILL"])
+        self.assertEqual([call.args for call in process.wait.mock_calls], [(55,), (5,), ()])
+
+    def test_first_failures_and_counts_are_quoted(self):
+        parts = (
+            "========= COMPUTE-SANITIZER\n========= test session starts =========",
+            "test_a ========= Invalid __global__ read\n=========     at first_kernel",
+            "========= Invalid __global__ read\n=========     at second_kernel",
+            "____ test_a ____\nE first reason",
+            "____ test_b ____\nE second reason",
+            "==== 2 failed, 1 skipped in 61.20s (0:01:01) ====\n========= ERROR SUMMARY: 2 errors",
+        )
+        output = ("\n" + "filler\n" * 1000).join(parts)
+        report = script.report("Title", [script.Outcome(python("x", ""), "failed", 1, output)])
+        for expected in ("first_kernel", "first reason", "| 2 failed, 1 skipped |", "2 errors"):
+            self.assertIn(expected, report)
+        self.assertNotRegex(report, "second_kernel|second reason")
+
+    def test_benchmarks_carry_on_after_a_wrong_result(self):
+        if not importlib.util.find_spec("torch"):
+            self.skipTest("needs torch")
+        program = """
+            import jsparse
+            from absl import app
+            from benchmarks import gpu
+            right = jsparse.sddmm
+            jsparse.sddmm = lambda a, b, pattern: right(2 * a, b, pattern)
+            app.run(gpu.main)
+        """
+        flags = ("--rehearse", "--repeats=1", "--tables=csr", "--workloads=pruned-90,stencil")
+        result = base.run_python("-c", textwrap.dedent(program), *flags)
+        self.assertEqual(result.returncode, 1, result.stderr)
+        self.assertRegex(result.stdout, r"Failed.*jsparse is off by.*\n\| stencil .*\dx")
+
+    def test_a_card_that_is_required_is_not_skipped(self):
+        self.enterContext(mock.patch.object(jax, "devices", side_effect=RuntimeError("no driver")))
+        for required, raised in (("", unittest.SkipTest), ("1", RuntimeError)):
+            with (
+                mock.patch.dict(os.environ, JSPARSE_REQUIRE_GPU=required),
+                self.assertRaises((unittest.SkipTest, RuntimeError)) as caught,
+            ):
+                self.enterContext(backends.BACKENDS["gpu"].activate())
+            self.assertIsInstance(caught.exception, raised)

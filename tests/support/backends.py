@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 import unittest
 from collections.abc import Callable
 from typing import NamedTuple
@@ -47,8 +48,10 @@ def _instruction_set(isa):
 def _on_gpu():
     try:
         device = jax.devices("cuda")[0]
-    except RuntimeError:
-        raise unittest.SkipTest("JAX has no CUDA device") from None
+    except RuntimeError as error:
+        if os.environ.get("JSPARSE_REQUIRE_GPU"):
+            raise
+        raise unittest.SkipTest(f"JAX has no CUDA device: {error}") from None
     with jax.default_device(device), jsparse.backend("native"):
         yield
 
