@@ -13,6 +13,7 @@ from jsparse import _checks
 from jsparse._formats.pattern import Pattern, StaticPattern
 from jsparse._formats.validation import Shape
 from jsparse._primitives.axes import replicated
+from jsparse._primitives.index import Index
 from jsparse._primitives.products import accumulator_dtype
 
 
@@ -29,6 +30,9 @@ class SparseMatrix:
     _transpose_of: Self | None = None
     _values: Any = None
     _pattern: Pattern | None = None
+    # Set by `gate`: the index with closed slots hidden. It is not part of the pytree, since it
+    # holds only while those slots' values are zero.
+    _gated_index: Index | None = None
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(

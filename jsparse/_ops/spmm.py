@@ -10,11 +10,14 @@ from jsparse._formats.matrix import SparseMatrix
 from jsparse._native.backends import current_backend
 from jsparse._ops.arguments import as_dense, as_precision
 from jsparse._primitives.index import Index
-from jsparse._primitives.products import bind_spmm
+from jsparse._primitives.products import accumulator_dtype, bind_spmm
 from jsparse._primitives.stencil import StencilRuns
+from jsparse._settings import as_float_dtype
 
 
-def spmm(A: Any, x: Any, *, reduce: str = "sum", precision: Any = None) -> jax.Array:
+def spmm(
+    A: Any, x: Any, *, reduce: str = "sum", precision: Any = None, dtype: Any = None
+) -> jax.Array:
     """Computes `A @ x`, where one of the two is a `CSR` or a `BSR`.
 
     Shapes and dtypes follow `jnp.matmul`: the dense operand may be a vector or have leading batch
@@ -25,6 +28,9 @@ def spmm(A: Any, x: Any, *, reduce: str = "sum", precision: Any = None) -> jax.A
       x: the other operand.
       reduce: how a row's terms combine. Only "sum".
       precision: None or "highest" for full float32. Anything less lets a GPU use tf32.
+      dtype: the floating-point type of the product, to which both operands are rounded. For mixed
+        precision, pass a half type with a float32 matrix: its gradient is then summed in float32
+        and never rounded to half.
 
     Returns:
       A dense array.
@@ -49,15 +55,26 @@ def spmm(A: Any, x: Any, *, reduce: str = "sum", precision: Any = None) -> jax.A
     # x @ A is (A^T x^T)^T, and reading x as features-last does both outer transposes.
     transpose = (stored is matrix) != sparse_first
     is_vector = dense.ndim == 1 or dense.shape[-1 if sparse_first else -2] == 1
+    gated = stored._gated_index is not None
     return _product(
-        stored.pattern._index("spmm"),
+        stored._gated_index or stored.pattern._index("spmm"),
         stored._checked_values("spmm"),
         dense,
         transpose=transpose,
-        stencil_runs=stored.pattern._stencil_runs if is_vector and not transpose else None,
+        stencil_runs=stored.pattern._stencil_runs
+        if is_vector and not (transpose or gated)
+        else None,
         features_last=not sparse_first,
         precision=as_precision("spmm", precision),
+        dtype=None if dtype is None else _as_product_dtype(dtype, matrix, dense),
+        gated=gated,
     )
+
+
+def _as_product_dtype(dtype: Any, *operands: Any) -> Any:
+    if any(jnp.issubdtype(operand.dtype, jnp.complexfloating) for operand in operands):
+        raise TypeError("spmm: dtype is for real operands, but one is complex. Leave dtype out.")
+    return as_float_dtype("spmm", dtype)
 
 
 def _check_shapes(matrix: SparseMatrix, dense: jax.Array, sparse_first: bool) -> None:
@@ -79,7 +96,7 @@ def _check_shapes(matrix: SparseMatrix, dense: jax.Array, sparse_first: bool) ->
 # Jitted, so that an eager call is one dispatch. Patterns of one size share a compilation.
 @functools.partial(
     jax.jit,
-    static_argnames=("transpose", "stencil_runs", "features_last", "precision"),
+    static_argnames=("transpose", "stencil_runs", "features_last", "precision", "dtype", "gated"),
     inline=True,
 )
 def _product(
@@ -91,13 +108,18 @@ def _product(
     stencil_runs: StencilRuns | None,
     features_last: bool,
     precision: jax.lax.Precision,
+    dtype: Any,
+    gated: bool,
 ) -> jax.Array:
-    dtype = jnp.result_type(values, x)
+    dtype = jnp.result_type(values, x) if dtype is None else dtype
+    # The primitive rounds wider values itself, so that their gradient stays wide.
+    is_wider = jnp.issubdtype(values.dtype, jnp.floating) and values.itemsize > dtype.itemsize
+    values = values.astype(accumulator_dtype(dtype) if is_wider else dtype)
     blocks = values if values.ndim == 3 else values[:, None, None]
     width_axis = -2 if features_last else -1
     y = bind_spmm(
         index,
-        blocks.astype(dtype),
+        blocks,
         (jnp.expand_dims(x, width_axis) if x.ndim == 1 else x).astype(dtype),
         transpose=transpose,
         x_features_last=features_last,
@@ -105,6 +127,7 @@ def _product(
         precision=precision,
         backend=current_backend(),
         stencil_runs=stencil_runs,
+        gated=gated,
     )
     return jnp.squeeze(y, width_axis) if x.ndim == 1 else y
 

@@ -34,6 +34,26 @@ class Index(NamedTuple):
 INDEX_ARITY = len(Index._fields)
 
 
+def close(index: Index, closed: jax.Array) -> Index:
+    """Hides the slots of `closed` [capacity] from the kernels, which skip every negative index.
+
+    The index i becomes -2 - i. That leaves padding as it is, and doing it again undoes it.
+    """
+    return _flip(index, closed, closed[index.column_slots])
+
+
+def reopen(index: Index) -> Index:
+    """The inverse of `close`."""
+    return _flip(index, index.indices < 0, index.column_indices < 0)
+
+
+def _flip(index: Index, by_row: jax.Array, by_column: jax.Array) -> Index:
+    return index._replace(
+        indices=jnp.where(by_row, -2 - index.indices, index.indices),
+        column_indices=jnp.where(by_column, -2 - index.column_indices, index.column_indices),
+    )
+
+
 def slot_rows(indptr: jax.Array, capacity: int) -> jax.Array:
     """Each slot's row: -1 before the first row, and the number of rows after the last."""
     # Every access is in bounds, so that checkify reports only the user's indices.

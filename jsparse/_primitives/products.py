@@ -38,10 +38,14 @@ def bind_spmm(
     precision: jax.lax.Precision,
     backend: Backend,
     stencil_runs: StencilRuns | None = None,
+    gated: bool = False,
 ) -> jax.Array:
     """y = S x, or S^T x with `transpose`. It has the dtype of x.
 
     `stencil_runs` must have been found in this very index. They change only the speed.
+
+    With `gated`, `index.close` has hidden some slots whose values are zero. They still count as
+    entries: only their tangents, which need not be zero, cost anything.
     """
     return spmm_p.bind(
         *vary_together(*index, values, x),
@@ -51,6 +55,7 @@ def bind_spmm(
         precision=precision,
         backend=backend,
         stencil_runs=stencil_runs,
+        gated=gated,
     )
 
 

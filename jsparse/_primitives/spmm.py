@@ -9,7 +9,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jsparse._native.backends import Kernel, register_lowerings
 from jsparse._primitives import axes, chunks, products
-from jsparse._primitives.index import INDEX_ARITY, Index, coordinates
+from jsparse._primitives.index import INDEX_ARITY, Index, coordinates, reopen
 from jsparse._primitives.products import bind_sddmm, bind_spmm, split_operands, spmm_p
 from jsparse._primitives.stencil import StencilRuns
 
@@ -34,9 +34,9 @@ def _abstract_eval(
     return axes.result_aval(avals, axes.broadcast_batch("spmm", avals, _CORE_RANKS) + core, x.dtype)
 
 
-def _jvp_values(dvalues: jax.Array, *operands: Any, **params: Any) -> jax.Array:
+def _jvp_values(dvalues: jax.Array, *operands: Any, gated: bool, **params: Any) -> jax.Array:
     index, _, x = split_operands(operands)
-    return bind_spmm(index, dvalues, x, **params)
+    return bind_spmm(reopen(index) if gated else index, dvalues, x, **params)
 
 
 def _jvp_dense(dx: jax.Array, *operands: Any, **params: Any) -> jax.Array:
@@ -51,6 +51,7 @@ def _transpose(
     x_features_last: bool,
     y_features_last: bool,
     stencil_runs: StencilRuns | None,
+    gated: bool,
     **params: Any,
 ) -> list[Any]:
     index, values, x = split_operands(operands)
@@ -66,6 +67,7 @@ def _transpose(
             x_features_last=y_features_last,
             y_features_last=x_features_last,
             stencil_runs=stencil_runs,
+            gated=gated,
             **params,
         )
         dx = axes.as_cotangent(dx, x.aval)
@@ -75,7 +77,7 @@ def _transpose(
         # The kernel sums over the axes that share one matrix, so no stack of gradients is built.
         matrix_batch = jnp.broadcast_shapes(values.aval.shape[:-3], index.indptr.shape[:-1])
         dvalues = bind_sddmm(
-            index,
+            reopen(index) if gated else index,
             a,
             b,
             block_shape=values.aval.shape[-2:],
@@ -129,7 +131,9 @@ def _portable_single(
     return y.T if y_features_last else y
 
 
-def _portable(*operands: jax.Array, stencil_runs: StencilRuns | None, **params: Any) -> jax.Array:
+def _portable(
+    *operands: jax.Array, stencil_runs: StencilRuns | None, gated: bool, **params: Any
+) -> jax.Array:
     return axes.map_batch_axes(functools.partial(_portable_single, **params), operands, _CORE_RANKS)
 
 
@@ -147,6 +151,7 @@ def _native(
     transpose: bool,
     precision: jax.lax.Precision,
     stencil_runs: StencilRuns | None,
+    gated: bool,
     **layouts: Any,
 ) -> Any:
     index, values, x = split_operands(operands)
