@@ -3,8 +3,11 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jsparse import _checks
+from jsparse._formats.matrix import SparseMatrix
+from jsparse._formats.pattern import Pattern
 
 
 def as_dense(op: str, name: str, value: Any) -> jax.Array:
@@ -20,3 +23,42 @@ def as_precision(op: str, precision: Any) -> jax.lax.Precision:
             f"{op}: precision must be None, a jax.lax.Precision, or a name such as 'highest' or "
             f"'tensorfloat32', got {precision!r}."
         ) from None
+
+
+def check_sparse(op: str, name: str, value: Any) -> None:
+    if not isinstance(value, SparseMatrix):
+        raise TypeError(
+            f"{op}: {name} must be a CSR or a BSR, got {_checks.describe(value)}. Convert it with "
+            "from_dense or from_scipy, or undo jsparse.split with jsparse.merge."
+        )
+
+
+def check_pattern(op: str, pattern: Any) -> None:
+    if not isinstance(pattern, Pattern):
+        raise TypeError(
+            f"{op}: pattern must be a Pattern, got {type(pattern).__name__}. Pass a sparse "
+            "matrix's .pattern, or use Pattern.from_mask."
+        )
+
+
+def as_real(op: str, name: str, value: Any, shape: tuple[int, ...], one_per: str) -> jax.Array:
+    array = as_dense(op, name, value)
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        raise TypeError(f"{op}: {name} must be real, got {_checks.describe(array)}.")
+    if array.shape != shape:
+        raise ValueError(
+            f"{op}: {name} must have shape {shape}, one per {one_per}, got {array.shape}."
+        )
+    return array
+
+
+def float_values(op: str, A: Any) -> jax.Array:
+    """The values of a real floating-point matrix, with zeros for padding."""
+    check_sparse(op, "A", A)
+    values = A._clean_values(op)
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        raise TypeError(
+            f"{op}: A must hold real floating-point values, got {values.dtype}. Convert it with "
+            ".astype(jnp.float32)."
+        )
+    return values

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jsparse._formats.compressed import BSR, CSR, from_blocks
 from jsparse._formats.pattern import Pattern
 from jsparse._native.backends import current_backend
-from jsparse._ops.arguments import as_dense, as_precision
+from jsparse._ops.arguments import as_dense, as_precision, check_pattern
 from jsparse._primitives.index import Index
 from jsparse._primitives.products import bind_sddmm
 
@@ -32,11 +32,7 @@ def sddmm(a: Any, b: Any, pattern: Pattern, *, precision: Any = None) -> CSR | B
       >>> print(jsparse.sddmm(a, a.T, jsparse.Pattern.from_mask(jnp.eye(2))).values)
       [ 5. 25.]
     """
-    if not isinstance(pattern, Pattern):
-        raise TypeError(
-            f"sddmm: pattern must be a Pattern, got {type(pattern).__name__}. Pass a sparse "
-            "matrix's .pattern, or use Pattern.from_mask."
-        )
+    check_pattern("sddmm", pattern)
     a, b = as_dense("sddmm", "a", a), as_dense("sddmm", "b", b)
     if a.ndim != 2 or b.ndim != 2:
         raise ValueError(
