@@ -1,13 +1,16 @@
 """Fast, differentiable sparse matrices for JAX."""
 
-from jsparse import optim
+from jsparse import init, layouts, optim, pruning
 from jsparse._formats.compressed import BSR, CSR
 from jsparse._formats.pattern import Pattern
 from jsparse._formats.row_sparse import RowSparse
 from jsparse._formats.trees import merge, split
 from jsparse._native.backends import backend
+from jsparse._ops.assemble import concatenate, split_matrix, values_at
+from jsparse._ops.projection import SparseProjection
 from jsparse._ops.sddmm import sddmm
 from jsparse._ops.spmm import spmm
+from jsparse._ops.weights import gate, l2_normalize
 
 __version__ = "0.1.0"
 
@@ -16,10 +19,19 @@ __all__ = [
     "CSR",
     "Pattern",
     "RowSparse",
+    "SparseProjection",
     "backend",
+    "concatenate",
+    "gate",
+    "init",
+    "l2_normalize",
+    "layouts",
     "merge",
     "optim",
+    "pruning",
     "sddmm",
     "split",
+    "split_matrix",
     "spmm",
+    "values_at",
 ]

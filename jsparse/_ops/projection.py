@@ -1,0 +1,145 @@
+"""SparseProjection: reads and writes a fixed subset of an array's features."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jsparse import _checks
+from jsparse._formats.compressed import CSR
+from jsparse._formats.pattern import Pattern
+from jsparse._ops.arguments import as_dense
+
+
+@jax.tree_util.register_static
+class SparseProjection:
+    """Some of `size` features: `SparseProjection(size, indices)`, with distinct concrete indices.
+
+    It connects a narrow layer to a wide one without weights. It is a pytree with no leaves, and
+    compares and hashes by content. In each method, `x` has all of the features along `axis`, and
+    `y` has the chosen ones, in the order of `indices`.
+
+    Attributes:
+      size: the number of features.
+      indices: the chosen ones, as a read-only NumPy array.
+
+    Example:
+      >>> every_other = jsparse.SparseProjection.from_stride(4, 2)
+      >>> x = jnp.array([1.0, 2.0, 3.0, 4.0])
+      >>> print(every_other.gather(x), every_other.scatter_mul(x, jnp.array([10.0, 0.0])))
+      [1. 3.] [10.  2.  0.  4.]
+    """
+
+    def __init__(self, size: int, indices: Any) -> None:
+        op = "SparseProjection"
+        size, indices = (
+            _checks.as_size(op, "size", size),
+            _checks.as_indices(op, "indices", indices),
+        )
+        if not isinstance(indices, np.ndarray):
+            raise TypeError(f"{op}: indices are traced. Make the projection outside jit.")
+        _checks.check_range(op, "indices", indices, size, "Negative indices do not wrap.")
+        distinct, counts = np.unique(indices, return_counts=True)
+        if len(distinct) < len(indices):
+            raise ValueError(
+                f"{op}: index {distinct[counts.argmax()]} is repeated. Give each one once."
+            )
+        # Products with this matrix beat XLA's gather and scatter, and are each other's gradient.
+        self._pattern = Pattern.from_csr(np.arange(len(indices) + 1), indices, (len(indices), size))
+
+    @classmethod
+    def from_count(cls, size: int, count: int, *, seed: int) -> "SparseProjection":
+        """`count` features chosen uniformly, in ascending order."""
+        op = "SparseProjection.from_count"
+        size, count = _checks.as_size(op, "size", size), _checks.as_size(op, "count", count)
+        if count > size:
+            raise ValueError(f"{op}: cannot choose {count} of {size} features. Pass (size, count).")
+        rng = np.random.default_rng(_checks.as_size(op, "seed", seed))
+        return cls(size, np.sort(rng.choice(size, count, replace=False)))
+
+    @classmethod
+    def from_stride(cls, size: int, stride: int, *, multiple_of: int = 1) -> "SparseProjection":
+        """Features 0, `stride`, ...: `size // stride` of them, rounded down to a `multiple_of`."""
+        op = "SparseProjection.from_stride"
+        size = _checks.as_size(op, "size", size)
+        stride = _checks.as_size(op, "stride", stride, minimum=1)
+        multiple_of = _checks.as_size(op, "multiple_of", multiple_of, minimum=1)
+        if size < stride * multiple_of:
+            raise ValueError(
+                f"{op}: {size} features hold fewer than {multiple_of} at a stride of {stride}. Use "
+                "a smaller stride."
+            )
+        return cls(size, np.arange(size // stride // multiple_of * multiple_of) * stride)
+
+    @property
+    def size(self) -> int:
+        return self._pattern.shape[1]
+
+    @property
+    def indices(self) -> np.ndarray:
+        return self._pattern.indices[: self._pattern.shape[0]]
+
+    def gather(self, x: Any, axis: int = -1) -> jax.Array:
+        """The chosen features of `x`."""
+        x, axis = _along("SparseProjection.gather", "x", x, axis, self.size)
+        return _multiply(self._pattern, x, axis, transpose=False)
+
+    def scatter(self, y: Any, axis: int = -1) -> jax.Array:
+        """Zeros, with `y` in the chosen features. It is the transpose of `gather`."""
+        y, axis = _along("SparseProjection.scatter", "y", y, axis, len(self.indices))
+        return _multiply(self._pattern, y, axis, transpose=True)
+
+    def scatter_add(self, x: Any, y: Any, axis: int = -1) -> jax.Array:
+        """`x`, with `y` added to the chosen features."""
+        x, y, axis = self._pair("SparseProjection.scatter_add", x, y, axis)
+        return x + self.scatter(y, axis)
+
+    def scatter_mul(self, x: Any, y: Any, axis: int = -1) -> jax.Array:
+        """`x`, with the chosen features multiplied by `y`. The others pass through."""
+        x, y, axis = self._pair("SparseProjection.scatter_mul", x, y, axis)
+        chosen = np.zeros(self.size, bool)
+        chosen[self.indices] = True
+        chosen = chosen.reshape([self.size if i == axis else 1 for i in range(x.ndim)])
+        return x * jnp.where(chosen, self.scatter(y, axis), jnp.ones((), y.dtype))
+
+    def _pair(self, op: str, x: Any, y: Any, axis: int) -> tuple[jax.Array, jax.Array, int]:
+        (x, axis), y = _along(op, "x", x, axis, self.size), as_dense(op, "y", y)
+        expected = (*x.shape[:axis], len(self.indices), *x.shape[axis + 1 :])
+        if y.shape != expected:
+            raise ValueError(
+                f"{op}: for x of shape {x.shape}, y must be {expected}, got {y.shape}."
+            )
+        return x, y, axis
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SparseProjection) and self._pattern == other._pattern
+
+    def __hash__(self) -> int:
+        return hash(self._pattern)
+
+    def __repr__(self) -> str:
+        return f"SparseProjection({len(self.indices)} of {self.size} features)"
+
+
+def _along(op: str, name: str, value: Any, axis: Any, size: int) -> tuple[jax.Array, int]:
+    array = as_dense(op, name, value)
+    axis = _checks.as_size(op, "axis", axis, minimum=-max(array.ndim, 1))
+    if array.ndim == 0 or axis >= array.ndim or array.shape[axis] != size:
+        raise ValueError(
+            f"{op}: {name} must have {size} features along axis {axis}, got shape {array.shape}."
+        )
+    return array, axis % array.ndim
+
+
+@functools.partial(jax.jit, static_argnames=("axis", "transpose"), inline=True)
+def _multiply(pattern: Pattern, dense: jax.Array, axis: int, *, transpose: bool) -> jax.Array:
+    matrix = CSR(jnp.ones(pattern.capacity, dense.dtype), pattern)
+    matrix = matrix.T if transpose else matrix
+    before, after = dense.shape[:axis], dense.shape[axis + 1 :]
+    if not after:
+        return dense @ matrix.T
+    stacked = dense.reshape(*before, dense.shape[axis], math.prod(after))
+    return (matrix @ stacked).reshape(*before, matrix.shape[0], *after)

@@ -1,0 +1,143 @@
+"""l2_normalize and gate: a layer's weights, rescaled before its product."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jsparse import _settings
+from jsparse._formats import slots
+from jsparse._formats.slots import Matrix
+from jsparse._native.backends import current_backend
+from jsparse._ops.arguments import as_real, check_sparse, float_values
+from jsparse._primitives.index import Index, close
+from jsparse._primitives.products import accumulator_dtype, bind_sddmm, bind_spmm
+
+
+def l2_normalize(A: Matrix, gain: Any = None, *, eps: Any = 1e-12) -> Matrix:
+    """Scales each column of `A`, an output feature of `x @ A`, to the length `gain`.
+
+        result[i, j] = gain[j] * A[i, j] / sqrt(max(sum(A[:, j] ** 2), eps))
+
+    For a layer `A @ x`, use `l2_normalize(A.T).T`, which copies nothing more.
+
+    Args:
+      A: a `CSR` or a `BSR`.
+      gain: [columns]. None stands for ones.
+      eps: the least squared length. An empty or zero column stays zero.
+
+    Returns:
+      A matrix with the pattern and dtype of `A`.
+
+    Example:
+      >>> A = jsparse.CSR.from_dense(jnp.array([[3.0, 0.0], [4.0, 2.0]]))
+      >>> print(jsparse.l2_normalize(A, gain=jnp.array([1.0, 5.0])).to_dense().round(3))
+      [[0.6 0. ]
+       [0.8 5. ]]
+
+    """
+    op = "l2_normalize"
+    check_sparse(op, "A", A)
+    stored = A._transpose_of or A
+    values = float_values(op, stored)
+    if gain is not None:
+        gain = as_real(op, "gain", gain, A.shape[1:], "column")
+    blocks = values.reshape(-1, *stored.pattern.block_shape).astype(accumulator_dtype(A.dtype))
+    blocks = _normalize(
+        stored.pattern._index(op),
+        blocks,
+        slots.summed_duplicates(slots.index_of(op, stored.pattern), blocks),
+        gain,
+        _settings.as_number(op, "eps", eps, "positive"),
+        by_column=stored is A,
+    )
+    result = stored._unchecked(blocks.astype(values.dtype).reshape(values.shape), stored.pattern)
+    return result if stored is A else result.T
+
+
+@functools.partial(jax.jit, static_argnames="by_column", inline=True)
+def _normalize(
+    index: Index, blocks: jax.Array, summed: jax.Array, gain: Any, eps: Any, *, by_column: bool
+) -> jax.Array:
+    """Sums by feature with spmm and spreads with sddmm, so no derivative needs a scatter."""
+    common: dict[str, Any] = {"precision": jax.lax.Precision.HIGHEST, "backend": current_backend()}
+    squares = jnp.square(summed).sum(1 if by_column else 2, keepdims=True)
+    ones = jnp.ones((index.rows if by_column else index.columns, 1), blocks.dtype)
+    lengths = bind_spmm(
+        index,
+        squares,
+        ones,
+        transpose=by_column,
+        x_features_last=False,
+        y_features_last=False,
+        **common,
+    )
+    eps = jnp.asarray(eps, blocks.dtype)
+    scale = jax.lax.rsqrt(jnp.where(lengths < eps, eps, lengths))
+    if gain is not None:
+        scale = scale * gain.astype(blocks.dtype)[:, None]
+    return blocks * bind_sddmm(
+        index,
+        *((ones, scale) if by_column else (scale, ones)),
+        block_shape=(squares.shape[1], squares.shape[2]),
+        a_features_last=False,
+        b_features_last=False,
+        dtype=blocks.dtype,
+        **common,
+    )
+
+
+def gate(A: Matrix, gates: Any, *, straight_through: bool = False) -> Matrix:
+    """Multiplies each entry or block of `A` by its gate. Products skip those whose gate is 0.
+
+    Derivatives are those of `gates * A.values`, in both modes and to any order. So a closed gate
+    has a gradient, and can open again.
+
+    Args:
+      A: a `CSR` or a `BSR`.
+      gates: real or boolean [capacity], in the order of `A.values`.
+      straight_through: give the weights the gradient that they would have if the gated values
+        were the parameters, so that closed blocks keep learning. The gates' gradient is unchanged.
+
+    Returns:
+      A matrix with the pattern and dtype of `A`.
+
+    Example:
+      >>> A = jsparse.CSR.from_dense(jnp.array([[1.0, 2.0]]))
+      >>> total = lambda gates: (jnp.ones(1) @ jsparse.gate(A, gates)).sum()
+      >>> value, grad = jax.value_and_grad(total)(jnp.array([0.5, 0.0]))
+      >>> print(value, grad)
+      0.5 [1. 2.]
+
+    Warning:
+      Only the result itself and its `.T` know which blocks to skip. Call `gate` last, inside the
+      jitted function; a `scan` may close over the result. A copy, such as `jit` makes of an
+      argument, has the same values but multiplies by its zeros. To drop blocks for good, use
+      `pruning.compact`.
+    """
+    op = "gate"
+    values, gates = float_values(op, A), as_gates(op, A, gates)
+    values, index = _gate(A.pattern._index(op), values, gates, bool(straight_through))
+    result = A._unchecked(values, A.pattern)
+    result._gated_index = index
+    return result
+
+
+def as_gates(op: str, A: Any, gates: Any) -> jax.Array:
+    return as_real(op, "gates", gates, (A.pattern.capacity,), "slot of A")
+
+
+@functools.partial(jax.jit, static_argnames="straight_through", inline=True)
+def _gate(
+    index: Index, values: jax.Array, gates: jax.Array, straight_through: bool
+) -> tuple[jax.Array, Index]:
+    wide = values.astype(accumulator_dtype(values.dtype))
+    gates = slots.keep(index.indices >= 0, gates.astype(wide.dtype))
+    factors = slots.per_slot(gates, values)
+    if straight_through:
+        fixed = jax.lax.stop_gradient(wide)
+        gated = factors * fixed + (wide - fixed)
+    else:
+        gated = factors * wide
+    return gated.astype(values.dtype), close(index, gates == 0)

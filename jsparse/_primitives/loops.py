@@ -1,0 +1,18 @@
+"""Loops for work that is done a piece at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jsparse._primitives.axes import vary_together
+
+
+def loop(count: Any, body: Callable[[jax.Array, Any], Any], carry: Any, *like: jax.Array) -> Any:
+    """`fori_loop` from 0, with a carry that varies across a `shard_map` wherever `like` does."""
+    carry = jax.tree.map(lambda leaf: vary_together(leaf, *like)[0], carry)
+    if isinstance(count, int):  # a scan, which can be differentiated
+        steps = jnp.arange(count, dtype=jnp.int32)
+        return jax.lax.scan(lambda carry, step: (body(step, carry), None), carry, steps)[0]
+    return jax.lax.fori_loop(jnp.int32(0), count, body, carry)

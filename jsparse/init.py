@@ -1,0 +1,165 @@
+"""Initial values for a pattern, as the weights of a layer `x @ A`: columns are outputs.
+
+Each function gives the values of a `CSR`, or of a `BSR` if the blocks are larger than 1 x 1, with
+zeros for padding.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jsparse import _checks, _settings
+from jsparse._formats import slots
+from jsparse._formats.pattern import Pattern
+from jsparse._ops.arguments import check_pattern
+from jsparse._ops.assemble import values_at
+from jsparse._primitives.products import accumulator_dtype
+
+__all__ = ["identity", "orthogonal", "variance_scaling"]
+
+_DISTRIBUTIONS = ("truncated_normal", "normal", "uniform")
+
+
+def identity(pattern: Pattern, *, scale: Any = 1.0, dtype: Any = jnp.float32) -> jax.Array:
+    """`scale` wherever the row and the column are equal modulo the smaller dimension.
+
+    So a wide layer tiles its input across its output, and a tall one sums its input's chunks. Only
+    the positions that the pattern has are set.
+
+    Args:
+      pattern: static or dynamic.
+      scale: the value on the diagonals.
+      dtype: a floating-point type.
+
+    Example:
+      >>> pattern = jsparse.Pattern.from_mask([[1, 1]], block_shape=(2, 2))
+      >>> print(jnp.array([1.0, 2.0]) @ jsparse.BSR(jsparse.init.identity(pattern), pattern))
+      [1. 2. 1. 2.]
+    """
+    op = "init.identity"
+    check_pattern(op, pattern)
+    scale = _settings.as_number(op, "scale", scale, "finite")
+    dtype = _settings.as_float_dtype(op, dtype)
+    (rows, cols), (height, width) = pattern._coordinates(op), pattern.block_shape
+    within = np.arange(height)[None, :, None] - np.arange(width)[None, None, :]
+    offsets = jnp.asarray(rows * height - cols * width)[:, None, None] + within
+    ones = slots.keep(
+        slots.is_first(slots.index_of(op, pattern)), offsets % max(min(pattern.shape), 1) == 0
+    )
+    return slots.as_values(jnp.where(ones, scale, 0).astype(dtype))
+
+
+def variance_scaling(
+    key: Any,
+    pattern: Pattern,
+    *,
+    scale: Any = 1.0,
+    distribution: str = "truncated_normal",
+    dtype: Any = jnp.float32,
+) -> jax.Array:
+    """Random values of variance `scale / fan_in`, where `fan_in` counts that column's entries.
+
+    Every output then has the same variance, however uneven the pattern is.
+
+    Args:
+      key: a PRNG key.
+      pattern: static or dynamic.
+      scale: 1 for LeCun's initialisation, 2 for He's.
+      distribution: "truncated_normal", "normal" or "uniform".
+      dtype: a floating-point type.
+
+    Example:
+      >>> pattern = jsparse.Pattern.from_mask(np.ones((10, 2)), block_shape=(10, 100))
+      >>> values = jsparse.init.variance_scaling(jax.random.key(0), pattern)
+      >>> print(f"{values.std():.2f}")
+      0.10
+    """
+    op = "init.variance_scaling"
+    key = _settings.as_key(op, key)
+    check_pattern(op, pattern)
+    scale = _settings.as_number(op, "scale", scale, "at least 0")
+    _settings.check_choice(op, "distribution", distribution, _DISTRIBUTIONS)
+    dtype = _settings.as_float_dtype(op, dtype)
+    index, (height, width) = slots.index_of(op, pattern), pattern.block_shape
+    # A matrix of one row has a fan-in of 1.
+    draw = jax.nn.initializers.variance_scaling(1.0, "fan_in", distribution)  # type: ignore[arg-type]
+    blocks = draw(key, (1, index.capacity * height * width), accumulator_dtype(dtype))
+    blocks = blocks.reshape(-1, height, width)
+    entries = index.column_indptr[index.indices + 1] - index.column_indptr[index.indices]
+    deviations = jnp.sqrt(scale / (height * jnp.maximum(entries, 1).astype(blocks.dtype)))
+    blocks = slots.keep(index.indices >= 0, blocks * slots.per_slot(deviations, blocks))
+    return slots.as_values(blocks.astype(dtype))
+
+
+def orthogonal(
+    key: Any, pattern: Pattern, *, scale: Any = 1.0, dtype: Any = jnp.float32
+) -> jax.Array:
+    """Random values, with which the columns of each block column are orthonormal.
+
+    Different block columns are independent, since a sparse pattern seldom lets them be orthogonal
+    too. A full pattern does, and gets a (semi-)orthogonal matrix. A block column with fewer stored
+    rows than columns gets orthonormal rows.
+
+    Args:
+      key: a PRNG key.
+      pattern: one whose indices are concrete.
+      scale: multiplies the result.
+      dtype: a floating-point type.
+
+    Example:
+      >>> pattern = jsparse.Pattern.from_mask([[1], [0], [1]], block_shape=(4, 4))
+      >>> W = jsparse.BSR(jsparse.init.orthogonal(jax.random.key(0), pattern), pattern).to_dense()
+      >>> print(np.allclose(W.T @ W, np.eye(4), atol=1e-3))
+      True
+    """
+    op = "init.orthogonal"
+    key = _settings.as_key(op, key)
+    check_pattern(op, pattern)
+    scale = _settings.as_number(op, "scale", scale, "finite")
+    dtype = _settings.as_float_dtype(op, dtype)
+    if _checks.is_traced(*jax.tree.leaves(pattern)):
+        raise TypeError(
+            f"{op}: the pattern is traced, but its columns' lengths set the work. Initialise "
+            "outside jit, or use init.variance_scaling."
+        )
+    pattern, wide = pattern.static(), accumulator_dtype(dtype)
+    index = slots.index_of(op, pattern)
+    first = slots.is_first(index)
+    if first.any() and first.sum() == index.rows * index.columns:
+        dense = jax.nn.initializers.orthogonal()(key, pattern.shape, wide)
+        values = slots.keep(first, values_at(dense, pattern))
+    else:
+        in_column_order = index.column_slots[first[index.column_slots]]
+        values = slots.as_values(_by_block_column(key, pattern, in_column_order, wide))
+    return (scale * values).astype(dtype)
+
+
+def _by_block_column(key: jax.Array, pattern: Pattern, used: np.ndarray, dtype: Any) -> jax.Array:
+    """Orthonormal blocks in the slots `used`, which are in column order."""
+    height, width = pattern.block_shape
+    counts = np.bincount(pattern.indices[used])
+    # Columns of about the same length share one factorisation, padded with zeros.
+    rounded = 2 ** np.ceil(np.log2(np.maximum(counts, 1))).astype(int)
+    lengths = np.where(counts * height < width, counts, rounded)
+    blocks = jnp.zeros((pattern.capacity, height, width), dtype)
+    for length in np.unique(lengths[counts > 0]).tolist():
+        own = (lengths == length) & (counts > 0)
+        stored = np.arange(length) < counts[own, None]
+        stacks = _orthonormal(jax.random.fold_in(key, length), stored, height, width, dtype)
+        blocks = blocks.at[used[np.repeat(own, counts)]].set(stacks[np.nonzero(stored)])
+    return blocks
+
+
+@functools.partial(jax.jit, static_argnames=("height", "width", "dtype"))
+def _orthonormal(key: jax.Array, stored: Any, height: int, width: int, dtype: Any) -> jax.Array:
+    """[columns, length, height, width]: stacks of blocks, which are zero where not `stored`."""
+    blocks = jax.random.normal(key, (*stored.shape, height, width), dtype) * stored[..., None, None]
+    stacks = jax.lax.collapse(blocks, 1, 3)
+    is_wide = stacks.shape[1] < width
+    q, r = jnp.linalg.qr(stacks.mT if is_wide else stacks)
+    # The signs make the distribution uniform.
+    q = jnp.where(jnp.diagonal(r, axis1=1, axis2=2)[:, None] < 0, -q, q)
+    return (q.mT if is_wide else q).reshape(blocks.shape)

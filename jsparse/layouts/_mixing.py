@@ -1,0 +1,43 @@
+"""Measures how fast layouts spread information."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from jsparse._formats import validation
+
+
+def mix_factor(masks: Sequence[Any]) -> np.ndarray:
+    """After each of a chain of layers, the share of (input, output) block pairs that a path joins.
+
+    Args:
+      masks: the layers' layouts, first to last. For a recurrent layer, pass `[mask] * steps`. To
+        estimate from some inputs only, pass just their rows of the first layout.
+
+    Returns:
+      One share per layer. At 1, every input reaches every output.
+
+    Example:
+      >>> ring = jsparse.layouts.watts_strogatz((10, 10), 1, 0.0, seed=0)
+      >>> print(jsparse.layouts.mix_factor([ring] * 5))
+      [0.3 0.5 0.7 0.9 1. ]
+    """
+    op = "layouts.mix_factor"
+    if not isinstance(masks, Sequence) and np.ndim(masks) != 3:
+        raise TypeError(f"{op}: expected a list of layouts. For one layout, pass [mask] * steps.")
+    shares, reached = [], None
+    for step, given in enumerate(masks):
+        mask = validation.concrete_matrix(op, f"masks[{step}]", given) != 0
+        if reached is None:
+            reached = mask
+        elif reached.shape[1] != len(mask):
+            raise ValueError(
+                f"{op}: masks[{step}] has {len(mask)} rows, but the layer before has "
+                f"{reached.shape[1]} columns. Rows are inputs, and columns outputs."
+            )
+        else:
+            reached = reached @ scipy.sparse.csr_array(mask)  # booleans add by "or"
+        shares.append(np.count_nonzero(reached) / max(reached.size, 1))
+    return np.array(shares)

@@ -1,0 +1,185 @@
+"""Random layouts: uniform ones, and small-world graphs."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jsparse import _checks, _settings
+from jsparse._formats.validation import Shape
+
+
+def random(shape: Shape, density: float, *, seed: int) -> np.ndarray:
+    """Exactly `round(density * rows * columns)` blocks, placed uniformly.
+
+    Args:
+      shape: (rows, columns), in blocks.
+      density: the share of blocks that are stored, from 0 to 1.
+      seed: the same seed gives the same layout.
+
+    Example:
+      >>> print(jsparse.layouts.random((10, 20), 0.25, seed=0).sum())
+      50
+    """
+    return _at_density("layouts.random", shape, density, seed, _uniform)
+
+
+def balanced(shape: Shape, density: float, *, seed: int) -> np.ndarray:
+    """Like `random`, but the rows' block counts differ by at most 1, and so do the columns'.
+
+    No input or output is left out while there are blocks enough, and work divides evenly.
+
+    Example:
+      >>> print(jsparse.layouts.balanced((4, 8), 0.25, seed=0).sum(axis=1))
+      [2 2 2 2]
+    """
+    return _at_density("layouts.balanced", shape, density, seed, _balanced)
+
+
+def barabasi_albert(shape: Shape, links: int, *, seed: int) -> np.ndarray:
+    """A Barabasi-Albert graph, with the diagonal and a full `links` x `links` corner of hubs.
+
+    A square layout of n blocks a side is symmetric, and has `(2 * links + 1) * (n - links) +
+    links ** 2` blocks. A rectangular one is a row or column of independent squares, the last of
+    which is cut to fit.
+
+    Args:
+      shape: (rows, columns), in blocks.
+      links: how many earlier nodes each node joins, preferring those with many links.
+      seed: the same seed gives the same layout.
+
+    Example:
+      >>> print(jsparse.layouts.barabasi_albert((16, 64), 2, seed=0).sum())
+      296
+    """
+    import networkx  # slow to import
+
+    op = "layouts.barabasi_albert"
+    shape = _checks.as_shape(op, "shape", shape)
+    links = _checks.as_size(op, "links", links, minimum=1)
+    if links >= min(shape):
+        raise ValueError(
+            f"{op}: {links} links need more than {links} blocks a side, got {shape}. Use fewer "
+            "links, or smaller blocks."
+        )
+
+    def square(size: int, seed: int) -> np.ndarray:
+        start = networkx.star_graph([links, *range(links)])  # the first node after the corner
+        mask = _adjacency(networkx.barabasi_albert_graph(size, links, seed, start))
+        mask[:links, :links] = True
+        return mask
+
+    return _of_squares(shape, square, _generator(op, seed))
+
+
+def watts_strogatz(shape: Shape, links: int, probability: float, *, seed: int) -> np.ndarray:
+    """A Watts-Strogatz graph, with the diagonal: a ring in which some links lead anywhere.
+
+    A square layout of n blocks a side is symmetric, and has `(2 * links + 1) * n` blocks. A
+    rectangular one is made of squares, as in `barabasi_albert`.
+
+    Args:
+      shape: (rows, columns), in blocks.
+      links: how many neighbours each node has on each side of the ring.
+      probability: the chance that a link is moved to a random node.
+      seed: the same seed gives the same layout.
+
+    Example:
+      >>> print(jsparse.layouts.watts_strogatz((5, 5), 1, 0.0, seed=0).astype(int))
+      [[1 1 0 0 1]
+       [1 1 1 0 0]
+       [0 1 1 1 0]
+       [0 0 1 1 1]
+       [1 0 0 1 1]]
+    """
+    import networkx  # slow to import
+
+    op = "layouts.watts_strogatz"
+    shape = _checks.as_shape(op, "shape", shape)
+    links = _checks.as_size(op, "links", links)
+    probability = _as_share(op, "probability", probability)
+    if 2 * links >= min(shape):
+        raise ValueError(
+            f"{op}: {links} links on each side need more than {2 * links} blocks a side, got "
+            f"{shape}. Use fewer links, or smaller blocks."
+        )
+
+    def square(size: int, seed: int) -> np.ndarray:
+        return _adjacency(networkx.watts_strogatz_graph(size, 2 * links, probability, seed=seed))
+
+    return _of_squares(shape, square, _generator(op, seed))
+
+
+def _generator(op: str, seed: Any) -> np.random.Generator:
+    return np.random.default_rng(_checks.as_size(op, "seed", seed))
+
+
+def _as_share(op: str, name: str, value: Any) -> float:
+    if _checks.is_traced(value):
+        raise TypeError(f"{op}: {name} is traced, but layouts are made on the host. Pass a float.")
+    return _settings.as_number(op, name, value, "in [0, 1]")
+
+
+def _at_density(
+    op: str, shape: Any, density: Any, seed: Any, place: Callable[..., None]
+) -> np.ndarray:
+    """`place(mask, count, rng)` sets at most half of an empty mask."""
+    shape, density = _checks.as_shape(op, "shape", shape), _as_share(op, "density", density)
+    mask, rng = np.zeros(shape, bool), _generator(op, seed)
+    count = round(density * mask.size)
+    if count == 0 and density > 0 and mask.size:
+        raise ValueError(
+            f"{op}: a density of {density} is less than one block of {shape[0]} x {shape[1]}. Pass "
+            f"at least {1 / mask.size:.3g}, or use smaller blocks."
+        )
+    if fewer := min(count, mask.size - count):
+        place(mask, fewer, rng)
+    return mask if fewer == count else ~mask
+
+
+def _uniform(mask: np.ndarray, count: int, rng: np.random.Generator) -> None:
+    # Drawing again for collisions needs no list of all positions, as `choice` would.
+    while missing := count - np.count_nonzero(mask):
+        mask.flat[rng.integers(mask.size, size=missing)] = True
+
+
+def _balanced(mask: np.ndarray, count: int, rng: np.random.Generator) -> None:
+    """Deals the columns to the rows in turn, then has random pairs of rows trade them.
+
+    A trade keeps every row's and column's count. Short rows hold a spare column, numbered `cols`.
+    """
+    rows, cols = mask.shape
+    longest = -(-count // rows)
+    table = np.full((rows, longest), cols)
+    dealt = np.ones(table.shape, bool)
+    dealt[count - rows * (longest - 1) :, -1] = False
+    table[dealt] = rng.permutation(cols)[np.arange(count) % cols]
+    paired = rows // 2 * 2
+    for _ in range(8 + 2 * math.ceil(math.log2(rows))):
+        pools = np.sort(table[:paired].reshape(-1, 2 * longest))
+        # Both rows keep a column that they share: its copies sort to opposite ends.
+        rank, shared = rng.random(pools.shape, np.float32), pools[:, 1:] == pools[:, :-1]
+        rank[:, :-1][shared], rank[:, 1:][shared] = -1, 2
+        table[:paired] = np.take_along_axis(pools, rank.argsort(stable=True), 1).reshape(
+            -1, longest
+        )
+        table = table[rng.permutation(rows)]
+    row, place = np.nonzero(table < cols)
+    mask[row, table[row, place]] = True
+
+
+def _adjacency(graph: Any) -> np.ndarray:
+    mask = np.eye(len(graph), dtype=bool)
+    first, second = np.array(graph.edges, int).reshape(-1, 2).T
+    mask[first, second] = mask[second, first] = True
+    return mask
+
+
+def _of_squares(
+    shape: Shape, square: Callable[[int, int], np.ndarray], rng: np.random.Generator
+) -> np.ndarray:
+    size = min(shape)
+    seeds = rng.integers(2**63, size=-(-max(shape) // size)).tolist()
+    squares = [square(size, seed) for seed in seeds]
+    return np.concatenate(squares, axis=int(shape[1] > shape[0]))[: shape[0], : shape[1]]

@@ -1,0 +1,134 @@
+"""Carries an optimizer's state along when a matrix's entries change slots."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import keystr
+
+from jsparse import _checks
+from jsparse._formats.matrix import SparseMatrix
+from jsparse._formats.slots import per_slot
+from jsparse._ops.arguments import as_dense
+
+
+def remap(slots: Any, source: Any, *, fill: Any = 0) -> jax.Array:
+    """Reorders an array that has something for each slot of a matrix, as its entries were.
+
+    Args:
+      slots: [old capacity, ...], such as a momentum or the gates.
+      source: [new capacity], from `prune_and_grow`, `rigl` or `compact`.
+      fill: what grown slots get: a scalar, or an array of the result's shape.
+
+    Returns:
+      `slots[source]`, with `fill` where `source` is -1.
+
+    Example:
+      >>> print(jsparse.pruning.remap(jnp.array([10.0, 20.0, 30.0]), jnp.array([2, -1, 0])))
+      [30.  0. 10.]
+    """
+    return _remap("remap", slots, source, fill)
+
+
+def _remap(op: str, slots: Any, source: Any, fill: Any) -> jax.Array:
+    slots, fill = as_dense(op, "slots", slots), as_dense(op, "fill", fill)
+    source = _checks.as_indices(op, "source", source)
+    if slots.ndim == 0 or len(slots) < len(source):
+        raise ValueError(
+            f"{op}: got {_checks.describe(slots)} for a source of {len(source)} slots. Its first "
+            "axis must be the matrix's capacity."
+        )
+    if isinstance(source, np.ndarray):
+        hint = "Pass the source that was returned with this matrix."
+        _checks.check_range(op, "source", source, len(slots), hint, low=-1)
+    source = _checks.pad_out_of_range(source, len(slots))
+    moved = slots[jnp.maximum(source, 0)]
+    if fill.shape not in ((), moved.shape):
+        raise ValueError(
+            f"{op}: fill must be a scalar or of shape {moved.shape}, got {fill.shape}."
+        )
+    return jnp.where(per_slot(source >= 0, moved), moved, fill.astype(slots.dtype))
+
+
+def remap_state(state: Any, sources: Any, params: Any, *, fill: Any = None) -> Any:
+    """Applies `remap` throughout the state of an optimizer: one of ours, or of optax.
+
+    A leaf of `state` belongs to the parameter whose path in `params` its own path ends with.
+    Scalars, such as step counts, and the state of other parameters are left alone.
+
+    Args:
+      state: any pytree that holds trees shaped like `params`.
+      sources: a tree shaped like `params`, with a `source` for each matrix that has changed. The
+        other parameters have None, or are left out of their dictionaries.
+      params: the tree that the optimizer trains, with the new matrices or their values.
+      fill: a fresh state for `params`, whose values grown slots get. By default they get zeros.
+
+    Returns:
+      The new state.
+
+    Example:
+      >>> A = jsparse.CSR.from_dense(jnp.array([[0.0, 5.0], [0.1, 0.0]])).dynamic()
+      >>> params, opt = {"w": A}, jsparse.optim.adagrad(0.01)
+      >>> params, state = opt.step(params, {"w": jnp.array([2.0, 3.0])}, opt.init(params))
+      >>> params["w"], source = jsparse.pruning.prune_and_grow(params["w"], 1, jnp.ones((2, 2)))
+      >>> state = jsparse.pruning.remap_state(state, {"w": source}, params)
+      >>> print(state.accumulator["w"])
+      [0. 4.]
+    """
+    op = "remap_state"
+    params, sources, leaves = _by_path(params), _by_path(sources), _by_path(state)
+    for path, source in sources.items():
+        _check_source(f"{op}: sources{keystr(path)}", source, params.get(path))
+    fills = dict.fromkeys(leaves, 0) if fill is None else _by_path(fill)
+    if fills.keys() != leaves.keys():
+        raise ValueError(f"{op}: fill must have the structure of state. Pass opt.init(params).")
+
+    def moved(path: Any, leaf: Any) -> Any:
+        owner = next((path[i:] for i in range(len(path) + 1) if path[i:] in params), None)
+        if owner not in sources:
+            return leaf
+        where, param = f"{op}: state{keystr(path)}", params[owner]
+        array, shape = _values(leaf), jnp.shape(_values(param))
+        if np.ndim(array) == 0 or (np.size(array) == 1 and shape[0] > 1):
+            return leaf
+        if np.shape(array)[1:] not in (shape[1:], ()):
+            raise ValueError(
+                f"{where} is {_checks.describe(array)}, which does not have a number or a block "
+                f"for each slot of values {shape}. Move this state with remap, or reset it."
+            )
+        array = _remap(where, array, sources[owner], _values(fills[path]))
+        if not isinstance(leaf, SparseMatrix):
+            return array
+        if not isinstance(param, SparseMatrix):
+            raise TypeError(f"{where} is a matrix, so params must hold the new matrix too.")
+        return param.with_values(array)
+
+    structure = jax.tree.structure(state, is_leaf=_is_matrix)
+    return jax.tree.unflatten(structure, [moved(path, leaf) for path, leaf in leaves.items()])
+
+
+def _is_matrix(node: Any) -> bool:
+    return isinstance(node, SparseMatrix)
+
+
+def _values(leaf: Any) -> Any:
+    return leaf.values if _is_matrix(leaf) else leaf
+
+
+def _by_path(tree: Any) -> dict[Any, Any]:
+    return dict(jax.tree.leaves_with_path(tree, is_leaf=_is_matrix))
+
+
+def _check_source(where: str, source: Any, param: Any) -> None:
+    if param is None:
+        raise ValueError(
+            f"{where} is not in params. Give sources the structure of params, with one array for "
+            "each matrix that has changed."
+        )
+    if _is_matrix(source) or np.shape(source) != np.shape(_values(param))[:1]:
+        raise ValueError(
+            f"{where} is {_checks.describe(source)}, but its parameter holds "
+            f"{_checks.describe(_values(param))}. Pass (state, sources, params), with the params "
+            "from after the change."
+        )

@@ -1,0 +1,187 @@
+"""Finds the k largest scores of a grid, for a traced k, without sorting or holding the grid.
+
+It is a radix selection. Each pass over the grid, a tile of rows at a time, counts one more digit
+of the k-th largest score, and a last pass marks the scores above it. NaN ranks lowest, and a tie
+goes to the first position in row-major order.
+
+A set of positions is a bitmap: uint32 [tiles, words, columns], in which a word holds 32 rows of
+one column. Packed that way, it is read and written a whole row of words at a time.
+
+Every access is in bounds, so that checkify reports only the user's indices.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jsparse._primitives.loops import loop
+
+TILE_ELEMENTS = 2**20
+_WORD = 32
+_HALVES = (16, 8, 4, 2, 1)
+_LIST_COLUMNS = 256
+# For scores that do not count. With a single bin, each addition would wait for the last.
+_SPARE_BINS = 256
+
+# Gives the scores of some rows of a grid, or of some places in a list. All are within it.
+Scores = Callable[[jax.Array], jax.Array]
+
+
+def _bitmap_shape(rows: int, cols: int) -> tuple[int, int, int]:
+    words = -(-rows // _WORD)
+    tiles = -(-words // max(1, TILE_ELEMENTS // (_WORD * cols)))
+    return tiles, -(-words // tiles), cols
+
+
+def _pack(mask: jax.Array) -> jax.Array:
+    # By halving, since on the CPU XLA does not vectorise a sum over this axis.
+    words = mask.reshape(-1, _WORD, mask.shape[-1]).astype(jnp.uint32)
+    for half in _HALVES:
+        words = words[:, :half] | words[:, half:] << half
+    return words[:, 0]
+
+
+def _unpack(words: jax.Array) -> jax.Array:
+    cols = words.shape[-1]
+    bits = 1 << np.arange(_WORD, dtype=np.uint32).reshape(1, _WORD, 1)
+    return (words.reshape(-1, 1, cols) & bits).reshape(-1, cols) != 0
+
+
+def _popcount(words: jax.Array) -> jax.Array:
+    return jax.lax.population_count(words).astype(jnp.int32)
+
+
+def size(bitmap: jax.Array) -> jax.Array:
+    return _popcount(bitmap).sum(dtype=jnp.int32)
+
+
+def all_except(rows: jax.Array, cols: jax.Array, grid: tuple[int, int]) -> jax.Array:
+    """The bitmap of the grid without some distinct positions. A row of -1 is ignored."""
+    shape = _bitmap_shape(*grid)
+    inside = _pack(jnp.arange(shape[0] * shape[1] * _WORD)[:, None] < grid[0])
+    words = jnp.broadcast_to(inside, (len(inside), grid[1])).ravel()
+    where = jnp.where(rows < 0, 0, rows // _WORD * grid[1] + cols)
+    bit = (rows >= 0).astype(jnp.uint32) << (rows % _WORD).astype(jnp.uint32)
+    return words.at[where].subtract(bit).reshape(shape)
+
+
+def ordered(scores: jax.Array) -> jax.Array:
+    """Unsigned integers in the order of the scores, with NaN lowest."""
+    unsigned = jnp.dtype(jnp.uint64 if scores.itemsize == 8 else jnp.uint32)
+    sign = unsigned.type(1 << (8 * unsigned.itemsize - 1))
+    if jnp.issubdtype(scores.dtype, jnp.signedinteger):
+        return scores.astype(f"int{8 * unsigned.itemsize}").view(unsigned) ^ sign
+    if not jnp.issubdtype(scores.dtype, jnp.floating):
+        return scores.astype(unsigned)
+    bits = scores.astype(f"float{8 * unsigned.itemsize}").view(unsigned)
+    keys = jnp.where(bits > sign, ~bits, bits | sign)  # -0.0 ties with 0.0
+    return jnp.where(jnp.isnan(scores), unsigned.type(0), keys)
+
+
+def _threshold(keys_of: Scores, allowed: jax.Array, k: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The k-th largest key, and how many of the k have that very key."""
+    unsigned = jax.eval_shape(keys_of, jnp.int32(0)).dtype
+    # Wide digits save passes, but a small grid would spend its time summing their counts.
+    width = 16 if allowed.size * _WORD > 2**18 else 8
+    bins, digits = 2**width, 8 * unsigned.itemsize // width
+
+    def find_digit(place: jax.Array, found: Any) -> Any:
+        prefix, wanted = found[0] << width, found[1]
+        shift = (width * (digits - 1 - place)).astype(unsigned)
+
+        def count_tile(tile: jax.Array, counts: jax.Array) -> jax.Array:
+            digit = (keys_of(tile) >> shift) - prefix  # with another prefix, at least `bins`
+            counted = _unpack(allowed[tile]) & (digit < bins)
+            spare = bins + jax.lax.broadcasted_iota(jnp.int32, digit.shape, 1) % _SPARE_BINS
+            return counts.at[jnp.where(counted, digit.astype(jnp.int32), spare)].add(1)
+
+        counts = loop(len(allowed), count_tile, jnp.zeros(bins + _SPARE_BINS, jnp.int32), k)[:bins]
+        at_least = jax.lax.cumsum(counts, reverse=True)
+        digit = (at_least[1:] >= wanted).sum(dtype=jnp.int32)
+        return prefix | digit.astype(unsigned), wanted - (at_least[digit] - counts[digit])
+
+    return loop(digits, find_digit, (jnp.zeros((), unsigned), k), k)
+
+
+def _first(words: jax.Array, count: jax.Array) -> jax.Array:
+    """The first `count` positions of a tile, in row-major order."""
+    mask = _unpack(words)
+    ends = jnp.cumsum(mask.sum(1, dtype=jnp.int32), dtype=jnp.int32)
+    row = (ends[:-1] < count).sum(dtype=jnp.int32)  # the one that is cut
+    within = jnp.cumsum(mask[row], dtype=jnp.int32)
+    in_row = within <= count - (ends[row] - within[-1])
+    rows = jnp.arange(len(mask), dtype=jnp.int32)[:, None]
+    return words & _pack((rows < row) | ((rows == row) & in_row[None]))
+
+
+def largest(scores: Scores, rows: int, allowed: jax.Array, k: jax.Array) -> jax.Array:
+    """The bitmap of the k largest scores among the `allowed`, or of them all if they are fewer.
+
+    Under `shard_map`, k must vary wherever the scores or `allowed` do.
+    """
+    tile_rows = allowed.shape[1] * _WORD
+
+    def keys_of(tile: jax.Array) -> jax.Array:
+        own = tile * tile_rows + jnp.arange(tile_rows, dtype=jnp.int32)
+        return ordered(scores(jnp.minimum(own, rows - 1)))
+
+    threshold, wanted = _threshold(keys_of, allowed, k)
+
+    def mark_tile(tile: jax.Array, carry: Any) -> Any:
+        """Takes the tile's ties if all are wanted, and remembers the last tile that gives any."""
+        bitmap, wanted, last = carry
+        keys, free = keys_of(tile), bitmap[tile]
+        above, ties = free & _pack(keys > threshold), free & _pack(keys == threshold)
+        bitmap = bitmap.at[tile].set(jnp.where(size(ties) <= wanted, above | ties, above))
+        last = jax.tree.map(functools.partial(jnp.where, wanted > 0), (tile, ties, wanted), last)
+        return bitmap, wanted - size(ties), last
+
+    none = jnp.int32(0), allowed[0], jnp.int32(0)
+    bitmap, _, (tile, ties, wanted) = loop(len(allowed), mark_tile, (allowed, wanted, none), k)
+    return bitmap.at[tile].set(bitmap[tile] | _first(ties, wanted))
+
+
+def taken_from(array: jax.Array) -> Scores:
+    return functools.partial(jnp.take, array, axis=0, mode="clip")
+
+
+def largest_in_list(scores: Scores, allowed: jax.Array, k: jax.Array) -> jax.Array:
+    """`largest` for a list as long as the booleans `allowed`, laid out as a row-major grid."""
+    length = len(allowed)
+    cols = min(_LIST_COLUMNS, -(-length // _WORD))
+    rows = -(-length // cols)
+    shape = _bitmap_shape(rows, cols)
+    allowed = jnp.pad(allowed, (0, _WORD * math.prod(shape) - length)).reshape(-1, cols)
+
+    def row_scores(some_rows: jax.Array) -> jax.Array:
+        places = some_rows[:, None] * cols + jnp.arange(cols, dtype=jnp.int32)[None]
+        return scores(jnp.minimum(places, length - 1))
+
+    return largest(row_scores, rows, _pack(allowed).reshape(shape), k)
+
+
+def as_list(bitmap: jax.Array, length: int) -> jax.Array:
+    """The result of `largest_in_list`, as booleans."""
+    return _unpack(bitmap).ravel()[:length]
+
+
+def enumerator(bitmap: jax.Array) -> Callable[[jax.Array], tuple[jax.Array, jax.Array]]:
+    """Numbers a bitmap's positions from 0. The result gives some numbers' rows and columns."""
+    words, cols = bitmap.ravel(), bitmap.shape[-1]
+    ends = jnp.cumsum(_popcount(words), dtype=jnp.int32)
+
+    def position(numbers: jax.Array) -> tuple[jax.Array, jax.Array]:
+        at = jnp.minimum(jnp.searchsorted(ends, numbers, side="right"), len(words) - 1)
+        word = words[at]
+        # The bit that has `later` set bits above it, found by halving.
+        later, bit = ends[at] - 1 - numbers, jnp.zeros_like(word)
+        for step in _HALVES:
+            bit = jnp.where(_popcount(word >> (bit + step)) > later, bit + step, bit)
+        return at // cols * _WORD + bit.astype(jnp.int32), at % cols
+
+    return position

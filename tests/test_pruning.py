@@ -1,0 +1,166 @@
+"""Pruning by magnitude, the dense gradient, and moving an optimizer's state."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl.testing import parameterized
+
+import jsparse
+from jsparse import BSR, CSR, Pattern, pruning
+
+from support import base
+from support.matrices import Sample, normal
+
+LIVE = np.arange(11) < 9
+ORDERS = {"l1": 1, "l2": 2, "max": np.inf}
+
+
+def spoiled(sample):
+    """The matrix, with NaN for padding."""
+    values = sample.values.copy()
+    values[~LIVE] = np.nan
+    return sample.sparse(values)
+
+
+def norms(sample, norm="l2"):
+    return LIVE * np.linalg.norm(sample.values.reshape(11, -1), ORDERS[norm], axis=1)
+
+
+class MagnitudeTest(base.TestCase):
+    @parameterized.product(block=((1, 1), (2, 3)), norm=list(ORDERS))
+    def test_norms_and_thresholds(self, block, norm):
+        sample = Sample(block)
+        sample.values[3] = 0
+        expected = norms(sample, norm)
+        middle = np.sort(expected)[6:8].mean()
+
+        @jax.jit
+        def run(A):
+            gates = [pruning.gates_by_threshold(A, least, norm=norm) for least in (0, middle)]
+            grad = jax.grad(lambda A: pruning.block_norms(A, norm=norm).sum())(A)
+            return pruning.block_norms(A, norm=norm), gates, grad.values.reshape(11, -1)
+
+        flat, size = sample.values.reshape(11, -1), np.where(expected, expected, np.inf)[:, None]
+        slopes = {
+            "l1": np.sign(flat),
+            "l2": flat / size,
+            "max": np.sign(flat) * (abs(flat) == size),
+        }
+        gates = [LIVE, expected >= middle]
+        self.assert_close(run(spoiled(sample)), (expected, gates, LIVE[:, None] * slopes[norm]))
+
+    def test_gates_by_magnitude(self):
+        sample = Sample((2, 3))
+        sample.values[[2, 5, 7]] = sample.values[0]
+        sample.values[4] = np.nan
+        A, traced = spoiled(sample), jax.jit(pruning.gates_by_magnitude)
+        ranks = np.argsort(np.argsort(-norms(sample)[:9], stable=True))
+        for sparsity in (0, 0.1, 0.3, 0.5, 0.6, 0.8, 0.95, 1):
+            expected = np.append(ranks < np.floor(9 * (1 - sparsity) + 0.5), [False, False])
+            self.assert_equal(pruning.gates_by_magnitude(A, sparsity), expected)
+            self.assert_equal(traced(A, float(sparsity)), expected)
+
+    @parameterized.parameters(((1, 1), False), ((2, 3), False), ((2, 3), True))
+    def test_compact(self, block, dynamic):
+        sample = Sample(block, dynamic=dynamic)
+        A = spoiled(sample)
+        for gates in (np.float32([1, 0, 0, 0.5, 1, 0, 1, 1, 0, 1, 1]), np.zeros(11, np.float32)):
+            compact = jax.jit(pruning.compact) if dynamic else pruning.compact
+            result, source = compact(A, gates)
+            kept = np.flatnonzero(gates * LIVE)
+            kept = kept[np.lexsort((sample.cols[kept], sample.rows[kept]))]
+            padding = (11 if dynamic else max(len(kept), 1)) - len(kept)
+            self.assert_equal(source, np.append(kept, [-1] * padding))
+            self.assertEqual(result.pattern.is_dynamic, dynamic)
+            gated = (sample.values.T * gates).T
+            self.assert_equal(result.values, pruning.remap(gated, source))
+            self.assert_close(result.to_scipy().toarray(), sample.dense(gated))
+
+    @parameterized.parameters(((1, 1),), ((2, 3),))
+    def test_group_lasso(self, block):
+        sample, gates = Sample(block), np.arange(11) % 3
+        rate = np.median(norms(sample))
+        factors = 1 - np.minimum(rate / np.sqrt(norms(sample) ** 2 + 1e-12), 1)
+        for given, own in ((None, factors), (gates, np.where(gates, factors, 1))):
+            result = jax.jit(pruning.group_lasso)(spoiled(sample), rate, given)
+            self.assert_close(result, (sample.values.T * own * LIVE).T)
+
+
+class DenseGradientTest(base.TestCase):
+    def test_is_the_gradient_of_a_dense_layer(self):
+        x, dy = normal(2, 3, 4), normal(2, 3, 6)
+        self.assert_close(pruning.dense_gradient(x, dy), np.einsum("abi,abj->ij", x, dy))
+
+    @parameterized.parameters(
+        ("sum", (4, 6), 3, "float32"),
+        ("mean", (4, 6), 0, "float32"),
+        ("max", (4, 6), 3, "float16"),
+        ("mean", (250, 9000), 3, "float32"),  # in strips
+        ("sum", (4, 9000), 130, "bfloat16"),  # a few examples at a time
+    )
+    def test_pooled(self, pool, shape, batch, dtype):
+        x, dy = (normal(batch, size).astype(jnp.dtype(dtype)) for size in shape)
+        exact = np.abs(x.astype(np.float64).T @ dy.astype(np.float64))
+        expected = getattr(np, pool)(exact.reshape(-1, 2, shape[1] // 3, 3), axis=(1, 3))
+        self.assert_close(pruning.dense_gradient(x, dy, (2, 3), pool=pool), expected)
+
+
+OPTAX = {
+    "chain": optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1), optax.trace(0.5)),
+    "wrapped": optax.MultiSteps(optax.inject_hyperparams(optax.adam)(0.1), 2),
+    "masked": optax.masked(optax.adam(0.1), lambda tree: {**dict.fromkeys(tree, True), "b": False}),
+}
+OURS = {
+    "adagrad": jsparse.optim.adagrad(0.1),
+    "row_wise": jsparse.optim.adagrad(0.1, row_wise=True, counter_halflife=10),
+}
+
+
+def numbered(state):
+    """The state, with every element of a leaf different from the others and from zero."""
+    return jax.tree.map(lambda x: np.arange(1, x.size + 1).astype(x.dtype).reshape(x.shape), state)
+
+
+class RemapTest(base.TestCase):
+    @parameterized.named_parameters({**OPTAX, **OURS}.items())
+    def test_only_that_matrixs_state_moves(self, *optimizer):
+        """The other parameters have its shape, and one has its name."""
+        optimizer = (
+            optimizer[0] if len(optimizer) == 1 else optax.GradientTransformation(*optimizer)
+        )
+        A = BSR(normal(3, 2, 2), Pattern.from_mask(np.eye(3), (2, 2)))
+        params = {"w": A, "b": A.values, "inner": {"w": A.values}}
+        state, source = numbered(jax.eval_shape(optimizer.init, params)), np.array([2, -1, 0])
+        result = jax.jit(pruning.remap_state)(state, {"w": source, "b": None}, params)
+        self.assertEqual(jax.tree.structure(result), jax.tree.structure(state))
+        moved = 0
+        for (path, old), new in zip(
+            jax.tree.leaves_with_path(state), jax.tree.leaves(result), strict=True
+        ):
+            name = jax.tree_util.keystr(path)
+            if "['w']" in name and "['inner']" not in name:
+                old, moved = np.stack([old[2], 0 * old[0], old[0]]), moved + 1
+            self.assert_equal(new, old)
+        self.assertGreater(moved, 0)
+
+    def test_training_goes_on_after_compacting_a_static_matrix(self):
+        A, optimizer = CSR.from_dense(np.float32([[1, 2], [3, 4]])), optax.adam(0.1)
+        _, state = optimizer.update(A, optimizer.init(A))
+        smaller, source = pruning.compact(A, [0, 1, 0, 1])
+        state = pruning.remap_state(state, source, smaller)
+        self.assertEqual(state[0].mu.pattern, smaller.pattern)
+        self.assert_close(optimizer.update(smaller, state)[1][0].mu, np.array([0.38, 0.76]))
+
+    def test_grown_slots_can_start_afresh(self):
+        optimizer = jsparse.optim.adagrad(0.1, initial_accumulator=0.5)
+        params = [CSR.from_dense(np.eye(3, dtype=np.float32)).dynamic()]
+        fresh = optimizer.init(params)
+        state = pruning.remap_state(numbered(fresh), [np.array([2, -1, 0])], params, fill=fresh)
+        self.assert_equal(state.accumulator[0], [3, 0.5, 1])
+
+    def test_a_traced_source_out_of_range_is_filled(self):
+        remap = jax.jit(functools.partial(pruning.remap, fill=True))
+        self.assert_equal(remap(np.zeros(3, bool), np.array([3, -2, 0])), [True, True, False])
