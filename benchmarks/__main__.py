@@ -12,7 +12,7 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 from absl import app, flags, logging
 
-from benchmarks import bsr, csr, harness, report, sweeps
+from benchmarks import bsr, csr, harness, report, rewiring, sweeps
 
 _ALL_TABLES = {
     "csr": csr.forward_table,
@@ -22,6 +22,7 @@ _ALL_TABLES = {
     "scaling": sweeps.scaling_table,
     "dtypes": sweeps.dtype_table,
     "widths": sweeps.width_table,
+    "rewiring": rewiring.table,
 }
 _TABLES = flags.DEFINE_list("tables", list(_ALL_TABLES), "Tables to print.")
 flags.register_validator(

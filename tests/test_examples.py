@@ -46,6 +46,19 @@ class ExampleTest(base.TestCase):
         accuracy = self.gcn_accuracy(base.data_file(f"planetoid/{name}.npz"))
         self.assertAlmostEqual(accuracy, published, delta=0.8)
 
+    def test_char_lstm_learns_from_context(self):
+        flags = "--hidden=64", "--block=8", "--links=1", "--steps=40", "--rate=0.03"
+        output = self.output("examples/char_lstm.py", "--timings=1", *flags)
+        rows = re.findall(r"^(?:sparse|dense) +\d+ +([\d,]+) +([\d.]+) +\d+ ms", output, re.M)
+        (sparse, dense), bits = np.array([(int(n.replace(",", "")), float(b)) for n, b in rows]).T
+        self.assertAlmostEqual(sparse / dense, 1, delta=0.02)
+        self.assertLess(bits.max(), 4)  # the characters' frequencies alone give about 4.6
+
+    def test_rigl_learns_with_one_compilation(self):
+        output = self.output("examples/rigl.py", "--seeds=1", "--steps=600")
+        self.assertGreater(float(re.search(r"RigL +([\d.]+)%", output)[1]), 90)
+        self.assertIn("Compilations of the step: 1\n", output)
+
     def test_benchmarks_print_the_rows_asked_for(self):
         flags = "--workloads=pruned-98,small-world-8", "--entrants=jsparse,scipy", "--repeats=1"
         output = self.output("-m", "benchmarks", "--tables=csr,bsr", *flags)
