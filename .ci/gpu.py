@@ -18,7 +18,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 KERNEL_SOURCES = ("csrc/core", "csrc/cuda", "csrc/ffi")
 # Their cases are small enough for compute-sanitizer, and launch every kernel between them.
-SMALL_TESTS = ("tests/test_cuda_kernels.py",)
+SMALL_TESTS = ("tests/test_cuda_kernels.py", "tests/test_table_kernels.py")
 
 
 class Check(NamedTuple):
