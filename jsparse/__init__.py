@@ -7,6 +7,7 @@ from jsparse._formats.row_sparse import RowSparse
 from jsparse._formats.trees import merge, split
 from jsparse._native.backends import backend
 from jsparse._ops.assemble import concatenate, split_matrix, values_at
+from jsparse._ops.embeddings import embedding_bag, gather_rows
 from jsparse._ops.projection import SparseProjection
 from jsparse._ops.sddmm import sddmm
 from jsparse._ops.spmm import spmm
@@ -22,7 +23,9 @@ __all__ = [
     "SparseProjection",
     "backend",
     "concatenate",
+    "embedding_bag",
     "gate",
+    "gather_rows",
     "init",
     "l2_normalize",
     "layouts",
