@@ -32,6 +32,14 @@ def as_number(op: str, name: str, value: Any, allowed: Range) -> Any:
     return float(array)
 
 
+def as_schedule(op: str, learning_rate: Any) -> Callable[[jax.Array], Any]:
+    """A function from the number of steps taken to the rate, which a schedule may bring to 0."""
+    if callable(learning_rate):
+        return lambda step: as_number(op, "the scheduled rate", learning_rate(step), "at least 0")
+    rate = as_number(op, "learning_rate", learning_rate, "positive")
+    return lambda step: rate
+
+
 def as_key(op: str, key: Any) -> jax.Array:
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():

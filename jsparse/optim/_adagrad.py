@@ -12,9 +12,9 @@ from jsparse._primitives import rule
 from jsparse._primitives.products import accumulator_dtype
 from jsparse._primitives.rule import Coefficients, Variables
 from jsparse._primitives.update_rows import plain_update
+from jsparse._settings import as_key, as_number, as_schedule
 from jsparse.optim import _leaves
-from jsparse.optim._optimizer import Field, Optimizer, as_key, build, seed_for
-from jsparse.optim._settings import as_number, as_schedule
+from jsparse.optim._optimizer import Field, Optimizer, build, seed_for
 
 
 class AdagradState(NamedTuple):

@@ -11,8 +11,8 @@ from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.row_sparse import RowSparse
 from jsparse._primitives import rule
 from jsparse._primitives.products import accumulator_dtype
+from jsparse._settings import as_number
 from jsparse.optim import _leaves
-from jsparse.optim._settings import as_number
 
 
 def global_norm(grads: Any, params: Any = None) -> jax.Array:

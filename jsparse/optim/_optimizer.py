@@ -12,6 +12,7 @@ from jsparse._formats.matrix import SparseMatrix
 from jsparse._primitives import rounding
 from jsparse._primitives.products import accumulator_dtype
 from jsparse._primitives.rule import Coefficients, Variables
+from jsparse._settings import as_key
 from jsparse.optim import _leaves
 
 
@@ -166,17 +167,6 @@ def _sharding(param: jax.Array, axes: int) -> Any:
     if not isinstance(sharding, jax.NamedSharding) or not any(sharding.spec):
         return None
     return sharding.update(spec=jax.P(*sharding.spec[:axes]))
-
-
-def as_key(op: str, key: Any) -> jax.Array:
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
-        return key
-    if dtype == jnp.uint32 and len(shape or ()) == 1:
-        return jax.random.wrap_key_data(key)
-    raise TypeError(
-        f"{op}: key must be one PRNG key, got {_checks.describe(key)}. Use jax.random.key(seed)."
-    )
 
 
 def seed_for(variables: Variables, key: jax.Array | None, index: int) -> jax.Array | None:

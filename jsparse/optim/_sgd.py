@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jsparse._primitives.rule import Coefficients
+from jsparse._settings import as_number, as_schedule
 from jsparse.optim._optimizer import Field, Optimizer, build
-from jsparse.optim._settings import as_number, as_schedule
 
 
 class SGDState(NamedTuple):
