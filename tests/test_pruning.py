@@ -114,6 +114,8 @@ OPTAX = {
     "masked": optax.masked(optax.adam(0.1), lambda tree: {**dict.fromkeys(tree, True), "b": False}),
 }
 OURS = {
+    "sgd": jsparse.optim.sgd(0.1, momentum=0.9),
+    "adam": jsparse.optim.adam(0.1, row_wise=True, state_dtype=jnp.bfloat16),
     "adagrad": jsparse.optim.adagrad(0.1),
     "row_wise": jsparse.optim.adagrad(0.1, row_wise=True, counter_halflife=10),
 }

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 
 from jsparse import _checks
 from jsparse._formats import bags as given_bags
+from jsparse._formats.matrix import SparseMatrix
 from jsparse._ops.arguments import as_dense
+from jsparse._ops.sparse_rows import dense_rows
 from jsparse._primitives import bags
 from jsparse._primitives.distinct import distinct
 from jsparse._primitives.products import accumulator_dtype
@@ -24,7 +26,8 @@ def embedding_bag(
     `RowSparse` and `gather_rows`.
 
     Args:
-      table: [rows, dim].
+      table: [rows, dim]: an array, a `CSR` or a `BSR`. A sparse one may be a transpose, which is
+        read in place, and its gradient is on its pattern.
       ids: [n] with `offsets`; without, [..., bag length]. -1 is padding. A concrete id out of range
         is an error; a traced one is padding, which `checkify.index_checks` reports.
       offsets: [bags + 1]. Bag `b` is `ids[offsets[b]:offsets[b + 1]]`; later ids are padding.
@@ -45,12 +48,16 @@ def embedding_bag(
     op = "embedding_bag"
     if mode not in ("sum", "mean", "max"):
         raise ValueError(f"{op}: mode must be 'sum', 'mean' or 'max', got {mode!r}.")
-    table = _as_table(op, table)
+    if not isinstance(table, SparseMatrix):
+        table = _as_table(op, table)
     ids, offsets = given_bags.as_bags(op, ids, offsets, table.shape[0])
     if ids.ndim == 0:
         raise ValueError(f"{op}: ids is a scalar, but its last axis is a bag. Use ids[..., None].")
     if weights is not None:
         weights = given_bags.as_weights(op, weights, ids)
+    if isinstance(table, SparseMatrix):
+        row_ids, ids = _distinct_ids(ids, table.shape[0])
+        table = dense_rows(op, table, row_ids)
     if mode == "max" and any(jnp.iscomplexobj(x) for x in (table, weights) if x is not None):
         raise TypeError(f"{op}: complex numbers have no maximum. Use mode='sum' or 'mean'.")
     return _pool(table, ids, offsets, weights, mode=mode)
@@ -90,12 +97,18 @@ def _as_table(op: str, table: Any) -> jax.Array:
     return table
 
 
+@functools.partial(jax.jit, static_argnames="rows", inline=True)
+def _distinct_ids(ids: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
+    """The distinct rows that `ids` name, and each id's position among them."""
+    flat, one_bag, _ = given_bags.flatten(ids.ravel(), None, None)
+    found = distinct(flat, one_bag, rows, "local_ids")
+    return found.row_ids, found.local_ids[: ids.size].reshape(ids.shape)
+
+
 @functools.partial(jax.jit, inline=True)
 def _gather(table: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    flat, one_bag, _ = given_bags.flatten(ids.ravel(), None, None)
-    found = distinct(flat, one_bag, table.shape[0], "local_ids")
-    local_ids = found.local_ids[: ids.size].reshape(ids.shape)
-    return bags.take(table, found.row_ids), local_ids, found.row_ids
+    row_ids, local_ids = _distinct_ids(ids, table.shape[0])
+    return bags.take(table, row_ids), local_ids, row_ids
 
 
 @functools.partial(jax.jit, static_argnames="mode", inline=True)

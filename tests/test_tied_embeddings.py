@@ -1,0 +1,68 @@
+"""A sparse matrix as an embedding table, and as the output projection too."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+from jax.experimental import checkify
+
+from jsparse import CSR, embedding_bag
+
+from support import base
+from support.matrices import Sample, normal
+
+
+class TiedEmbeddingTest(base.TestCase):
+    @parameterized.parameters(
+        ((1, 1), False, False), ((1, 1), True, True), ((2, 3), False, True), ((2, 3), True, False)
+    )
+    def test_both_gradients_land_on_one_set_of_values(self, block, dynamic, transposed):
+        """Rows and columns hold more entries than the lookup reads at once."""
+        sample = Sample(block, (5, 4), entries=30, dynamic=dynamic)
+        table = sample.dense().T if transposed else sample.dense()
+        ids = np.array([[0, 3, 3], [2, -1, 1], [-1, -1, -1], [3, len(table) - 1, 2]])
+        weights, dlogits = normal(4, 3), normal(4, len(table))
+
+        chosen = ids[..., None] == np.arange(len(table))
+        bags = (chosen * weights[..., None]).sum(1)
+        hidden = np.tanh(bags @ table)
+        dpooled = dlogits @ table * (1 - hidden**2)
+        dtable = dlogits.T @ hidden + bags.T @ dpooled
+        dweights = np.einsum("bir,rd,bd->bi", chosen, table, dpooled)
+
+        @jax.jit
+        def run(A, ids):
+            def logits(values, weights):
+                W = A.with_values(values).T if transposed else A.with_values(values)
+                return jnp.tanh(embedding_bag(W, ids, weights=weights)) @ W.T
+
+            result, pullback = jax.vjp(logits, A.values.at[-2:].set(np.nan), weights)
+            return result, *pullback(dlogits)
+
+        expected = hidden @ table.T, sample.sample(dtable.T if transposed else dtable), dweights
+        self.assert_close(run(sample.sparse(), ids), expected, 1e-5)
+
+    def test_modes_see_the_zeros_that_are_not_stored(self):
+        table = CSR.from_dense(np.float32([[-1, 0], [-3, -2], [0, 0]]))
+        expected = {"mean": [[-2, -1], [0, 0], [-3, -2]], "max": [[-1, 0], [0, 0], [-3, -2]]}
+        for mode, rows in expected.items():
+            self.assert_equal(embedding_bag(table, [0, 1, 1], [0, 2, 2, 3], mode=mode), rows)
+
+    def test_an_id_out_of_range(self):
+        table = CSR.from_dense(np.float32([[1, 0], [3, 2]]))
+        with self.assertRaisesRegex(ValueError, r"embedding_bag: ids\[0, 0\] is 2"):
+            embedding_bag(table, [[2]])
+        lookup = jax.jit(
+            checkify.checkify(lambda i: embedding_bag(table, i), checkify.index_checks)
+        )
+        for second, is_error in ((-1, False), (2, True)):
+            error, rows = lookup(np.array([[0], [second]]))
+            self.assertEqual(error.get() is not None, is_error)
+            self.assert_equal(rows, [[1, 0], [0, 0]])
+
+    def test_the_table_is_never_dense(self):
+        at = np.arange(100_000)
+        table = CSR.from_coo(at % 512, at, np.ones(len(at), np.float32), (512, len(at)))
+        step = jax.grad(lambda W, ids: (embedding_bag(W.T, ids) ** 2).sum())
+        program = jax.jit(step).lower(table, np.zeros((64, 4), np.int32)).compile()
+        self.assertLess(program.memory_analysis().temp_size_in_bytes, 512 * len(at) * 4 / 20)
