@@ -6,6 +6,7 @@ from jsparse._formats.pattern import Pattern
 from jsparse._formats.row_sparse import RowSparse
 from jsparse._formats.trees import merge, split
 from jsparse._native.backends import backend
+from jsparse._ops.embeddings import embedding_bag, gather_rows
 from jsparse._ops.sddmm import sddmm
 from jsparse._ops.spmm import spmm
 
@@ -17,6 +18,8 @@ __all__ = [
     "Pattern",
     "RowSparse",
     "backend",
+    "embedding_bag",
+    "gather_rows",
     "merge",
     "optim",
     "sddmm",

@@ -1,11 +1,12 @@
 # One library per instruction set. In a single library, the linker could keep the AVX-512 copy of
 # an inline function for every caller.
-add_handlers(cpu_handlers ffi/cpu_binding.h ../ffi/group.cc detect.cc device.cc group.cc)
+add_handlers(cpu_handlers ffi/cpu_binding.h ../ffi/distinct.cc ../ffi/group.cc detect.cc device.cc
+             distinct.cc group.cc)
 
 function(add_cpu_back_end isa)
-  add_back_end(${isa} scratch.cc sddmm.cc spmm.cc)
+  add_back_end(${isa} row_max.cc scratch.cc sddmm.cc spmm.cc update_rows.cc)
   target_link_libraries(jsparse_${isa} PRIVATE cpu_handlers)
-  target_compile_options(jsparse_${isa} PRIVATE -ffp-contract=off -Wno-psabi ${ARGN})
+  target_compile_options(jsparse_${isa} PRIVATE -ffp-contract=off -fno-math-errno -Wno-psabi ${ARGN})
   # A library may load only where it can run; keep its symbols away from its siblings'.
   if(NOT APPLE)
     target_link_options(jsparse_${isa} PRIVATE LINKER:-Bsymbolic)

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jsparse import _checks
-from jsparse._formats import validation
 from jsparse._primitives import bags
 
 
@@ -18,48 +17,59 @@ class Bags(NamedTuple):
     weights: Any  # [n], or None
 
 
-def check_rows(op: str, rows: int) -> None:
-    if rows >= _checks.INT32_MAX:
-        raise ValueError(f"{op}: a table of {rows} rows does not fit 32-bit ids. Split it.")
+def as_int32(indices: _checks.Indices) -> jax.Array:
+    """Nothing wraps. Concrete indices stay so inside a trace, to be checked against their table."""
+    if isinstance(indices, np.ndarray):
+        with jax.ensure_compile_time_eval():
+            return _checks.saturate_to_int32(indices)
+    return indices if indices.dtype == jnp.int32 else _checks.saturate_to_int32(indices)
 
 
-def as_ids(op: str, ids: Any, rows: int | None = None) -> jax.Array:
-    """int32 ids of any shape. Concrete ones must be -1 or in the table; traced ones never wrap."""
+def checked(op: str, ids: Any, offsets: Any, rows: int | None) -> tuple[Any, Any]:
+    """Ids and offsets, if any. Concrete ids in a bag must be -1 or one of the table's `rows`."""
     ids = _checks.as_indices(op, "ids", ids, ndim=None)
-    validation.check_capacity(op, ids.size)
-    if rows is not None:
-        check_rows(op, rows)
-    if isinstance(ids, np.ndarray):
-        bound = _checks.INT32_MAX if rows is None else rows
+    for count, what in ((ids.size, "ids"), (rows or 0, "rows")):
+        if not jax.export.is_symbolic_dim(count) and count >= _checks.INT32_MAX:
+            raise ValueError(f"{op}: {count} {what} do not fit 32-bit indices. Split them up.")
+    if offsets is not None:
+        offsets = _checks.as_indices(op, "offsets", offsets)
+        _check_offsets(op, offsets, ids)
+
+    if not _checks.is_traced(ids, offsets):
+        used = np.atleast_1d(ids) if offsets is None else ids[: offsets[-1]]
         hint = "An id is a row of the table, or -1 for padding."
-        _checks.check_range(op, "ids", np.atleast_1d(ids), bound, hint, low=-1)
-    elif rows is not None:
-        narrow = _checks.saturate_to_int32(ids)
-        _checks.report_to_checkify(jnp.where(narrow == -1, 0, narrow), rows)
-    return _checks.saturate_to_int32(ids)
+        bound = _checks.INT32_MAX if rows is None else rows
+        _checks.check_range(op, "ids", used, bound, hint, low=-1)
+    elif rows is not None and not jax.export.is_symbolic_dim(rows):
+        used = as_int32(ids) if offsets is None else bags.in_bags(as_int32(ids), as_int32(offsets))
+        _checks.report_to_checkify(jnp.where(used == -1, 0, used), rows)
+    return ids, offsets
 
 
-def as_offsets(op: str, offsets: Any, ids: jax.Array) -> jax.Array:
-    offsets = _checks.as_indices(op, "offsets", offsets)
+def as_bags(op: str, ids: Any, offsets: Any, rows: int | None) -> tuple[jax.Array, Any]:
+    """The `checked` ids and offsets, as int32 arrays."""
+    return jax.tree.map(as_int32, checked(op, ids, offsets, rows))
+
+
+def _check_offsets(op: str, offsets: _checks.Indices, ids: _checks.Indices) -> None:
     if ids.ndim != 1:
         raise ValueError(
             f"{op}: with offsets, ids must have 1 axis, got {_checks.describe(ids)}. For bags of "
             "one length, leave offsets out."
         )
-    if len(offsets) == 0:
+    if offsets.size == 0:
         raise ValueError(
             f"{op}: offsets is empty. Give the start of each bag, and the end of the last."
         )
     if isinstance(offsets, np.ndarray):
         falls = np.flatnonzero(offsets[1:] < offsets[:-1])
-        if offsets[0] != 0 or falls.size or int(offsets[-1]) > len(ids):
+        if offsets[0] != 0 or falls.size or int(offsets[-1]) > ids.size:
             at = 0 if offsets[0] != 0 else falls[0] + 1 if falls.size else len(offsets) - 1
             raise ValueError(
-                f"{op}: offsets must start at 0, never decrease, and end within the {len(ids)} "
+                f"{op}: offsets must start at 0, never decrease, and end within the {ids.size} "
                 f"ids, but offsets[{at}] is {offsets[at]}. It is the running sum of the bags' "
                 "lengths."
             )
-    return _checks.saturate_to_int32(offsets)
 
 
 def as_weights(op: str, weights: Any, ids: jax.Array) -> jax.Array:
@@ -78,7 +88,8 @@ def flatten(ids: jax.Array, offsets: jax.Array | None, weights: jax.Array | None
         offsets = bags.even_offsets(math.prod(ids.shape[:-1]), ids.shape[-1])
     else:
         given, offsets = offsets, jax.lax.cummax(jnp.clip(offsets, 0, ids.size))
-        _checks.report_to_checkify(jnp.where(given < offsets, -1, given), ids.size + 1)
+        if not jax.export.is_symbolic_dim(ids.size):
+            _checks.report_to_checkify(jnp.where(given < offsets, -1, given), ids.size + 1)
     if ids.size == 0:
         no_weights = None if weights is None else jnp.zeros(1, weights.dtype)
         return Bags(jnp.full(1, -1, jnp.int32), offsets, no_weights)

@@ -15,7 +15,7 @@ from jsparse._formats.bags import Bags
 from jsparse._primitives import bags
 from jsparse._primitives.distinct import distinct
 from jsparse._primitives.products import accumulator_dtype
-from jsparse._primitives.update import RowGradient
+from jsparse._primitives.update_rows import RowGradient
 
 _FIELDS = ("ids", "values", "offsets", "weights", "_mean_bags")
 
@@ -56,9 +56,8 @@ class RowSparse:
                 f"{op}: mode must be 'sum' or 'mean', got {mode!r}. For the gradient of 'max', "
                 "use gather_rows."
             )
-        self.ids = given_bags.as_ids(op, ids)
+        self.ids, self.offsets = given_bags.as_bags(op, ids, offsets, None)
         self.values = _checks.as_array(op, "values", values)
-        self.offsets = None if offsets is None else given_bags.as_offsets(op, offsets, self.ids)
         self.weights = None if weights is None else given_bags.as_weights(op, weights, self.ids)
         self.mode = mode
         # In a sum of both modes, which bags take the mean. None means all, if the mode is "mean".
@@ -146,16 +145,16 @@ class RowSparse:
         if not fits:
             raise ValueError(f"{op}: the values of {self!r} must be {needed}.")
         if rows is not None:
-            given_bags.as_ids(op, ids, rows)
+            given_bags.checked(op, ids, self.offsets, rows)
 
     def _has_value_per_id(self) -> bool:
         return self.offsets is None and self.values.ndim > self.ids.ndim
 
     def _flat(self) -> tuple[Bags, jax.Array]:
         """The bags, and their values [bags, dim]. One value per id makes bags of one."""
-        ids = _checks.saturate_to_int32(self.ids)
+        ids = given_bags.as_int32(self.ids)
         ids = ids[..., None] if self._has_value_per_id() else ids
-        offsets = None if self.offsets is None else _checks.saturate_to_int32(self.offsets)
+        offsets = None if self.offsets is None else given_bags.as_int32(self.offsets)
         *leading, dim = self.values.shape
         values = self.values.reshape(math.prod(leading), dim)
         return given_bags.flatten(ids, offsets, self.weights), values
@@ -173,8 +172,11 @@ class RowSparse:
 
     def _by_row(self, rows: int, dtype: Any) -> RowGradient:
         (ids, offsets, weights), values = self._scaled(rows, dtype)
-        found = distinct(ids, offsets, rows)
-        weights = jnp.ones(len(ids), dtype) if weights is None else weights[found.slots]
+        if weights is None:
+            found, weights = distinct(ids, offsets, rows, "bags"), jnp.ones(ids.shape, dtype)
+        else:
+            found = distinct(ids, offsets, rows, "bags", "slots")
+            weights = weights[found.slots]
         return RowGradient(found.row_ids, found.starts, found.bags, weights, values)
 
     def tree_flatten(self) -> tuple[Any, str]:

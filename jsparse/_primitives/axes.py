@@ -102,6 +102,15 @@ def lead_with_mapped_axis(
     ]
 
 
+def map_all(operands: Sequence[Any], mapped: Sequence[int | None]) -> list[Any]:
+    """Makes `vmap`'s axis the first of every operand, for kernels that do not broadcast."""
+    size = next(x.shape[axis] for x, axis in zip(operands, mapped, strict=True) if axis is not None)
+    return [
+        jax.lax.broadcast(operand, (size,)) if axis is None else jnp.moveaxis(operand, axis, 0)
+        for operand, axis in zip(operands, mapped, strict=True)
+    ]
+
+
 def shared_axes(shape: Sequence[int], full: Sequence[int]) -> tuple[int, ...]:
     """The axes along which `shape` is broadcast to `full`, counted from the end."""
     return tuple(

@@ -19,7 +19,7 @@ def even_offsets(bags: int, length: int) -> jax.Array:
 
 def in_bags(ids: jax.Array, offsets: jax.Array) -> jax.Array:
     """`ids`, with -1 for those in no bag."""
-    slots = jnp.arange(len(ids), dtype=jnp.int32)
+    slots = jnp.arange(ids.size, dtype=jnp.int32)
     return jnp.where((slots >= offsets[0]) & (slots < offsets[-1]), ids, -1)
 
 
@@ -30,7 +30,7 @@ def _product(
     # large, reads it; everywhere else it is dead code.
     row_offsets, slots = group(in_bags(ids, offsets), rows)
     return bind_spmm(
-        Index(offsets, ids, row_offsets, slot_rows(offsets, len(ids))[slots], slots),
+        Index(offsets, ids, row_offsets, slot_rows(offsets, ids.size)[slots], slots),
         weights[:, None, None],
         x,
         transpose=transpose,
@@ -43,7 +43,7 @@ def _product(
 
 def pool(table: jax.Array, ids: jax.Array, offsets: jax.Array, weights: jax.Array) -> jax.Array:
     """Each bag's weighted sum of rows, in the table's dtype."""
-    return _product(table, ids, offsets, weights, len(table), transpose=False)
+    return _product(table, ids, offsets, weights, table.shape[0], transpose=False)
 
 
 def spread(
@@ -55,10 +55,17 @@ def spread(
 
 def take(table: jax.Array, ids: jax.Array) -> jax.Array:
     """`table[ids]`, with zeros for padding."""
-    return pool(table, ids, even_offsets(len(ids), 1), jnp.ones(len(ids), table.dtype))
+    return pool(table, ids, even_offsets(ids.size, 1), jnp.ones(ids.size, table.dtype))
+
+
+def take_elements(vector: jax.Array, positions: jax.Array) -> jax.Array:
+    """`vector[positions]`, with zeros for -1. Unlike a gather's, its gradient has no atomics."""
+    if positions.size == 0:
+        return jnp.zeros_like(positions, vector.dtype)
+    return take(vector[:, None], positions.ravel()).reshape(positions.shape)
 
 
 def divisors(ids: jax.Array, offsets: jax.Array, rows: int, dtype: jnp.dtype) -> jax.Array:
     """[bags, 1]: the number of each bag's ids that are not padding, or 1 if there are none."""
     column = jnp.where((ids >= 0) & (ids < rows), jnp.int32(0), -1)
-    return jnp.maximum(pool(jnp.ones((1, 1), dtype), column, offsets, jnp.ones(len(ids), dtype)), 1)
+    return jnp.maximum(pool(jnp.ones((1, 1), dtype), column, offsets, jnp.ones(ids.size, dtype)), 1)

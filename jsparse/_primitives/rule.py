@@ -63,13 +63,13 @@ def per_element(array: jax.Array, like: jax.Array) -> jax.Array:
     return jnp.expand_dims(array, range(array.ndim, like.ndim))
 
 
-def _where_positive(x: jax.Array, function: Any, otherwise: Any) -> jax.Array:
+def unless_zero(x: jax.Array, function: Any, otherwise: Any) -> jax.Array:
     """`function(x)`, but `otherwise` at 0, where neither it nor a derivative may become NaN."""
     return jnp.where(x == 0, otherwise, function(jnp.where(x == 0, 1, x)))
 
 
 def apply(
-    old: Variables, grad: jax.Array, coefficients: Coefficients, step: jax.Array, noise: Any
+    old: Variables, grad: jax.Array, coefficients: Coefficients, step: Any, noise: Any
 ) -> Result:
     """Updates every row. `noise` is `rounding.element_noise`, or None to round to nearest."""
     wide = accumulator_dtype(old.param.dtype)
@@ -78,7 +78,7 @@ def apply(
 
     decay, last_seen = c.coupled_decay, old.last_seen
     if row_count is not None:
-        decay *= per_element(_where_positive(row_count, lambda n: c.halflife / n, 1), w)
+        decay *= per_element(unless_zero(row_count, lambda n: c.halflife / n, 1), w)
     if last_seen is not None:
         idle = jnp.maximum(step - last_seen, 0).astype(wide)
         row_count = 1 + jnp.exp2(-idle / c.halflife) * row_count
@@ -92,8 +92,8 @@ def apply(
     if second is not None:
         square = jnp.mean(grad * grad, tuple(range(second.ndim, w.ndim)))
         second = c.second_decay * second + c.second_gain * square
-        root = _where_positive(c.second_weight * second, jnp.sqrt, 0)
-        rate = _where_positive(root + c.eps, lambda divisor: c.learning_rate / divisor, 0)
+        root = unless_zero(c.second_weight * second, jnp.sqrt, 0)
+        rate = unless_zero(root + c.eps, lambda divisor: c.learning_rate / divisor, 0)
     update = -(per_element(rate, w) * direction + c.decoupled_decay * w)
 
     stored = [

@@ -6,7 +6,22 @@ Each is a pair of pure functions over any pytree of arrays and sparse matrices:
     params, state = opt.step(params, grads, state, key=None)
 """
 
-from jsparse.optim._adagrad import AdagradState, adagrad
+from jsparse.optim._adagrad import AdagradState, AdagradUpdate, adagrad, adagrad_update
+from jsparse.optim._adam import AdamState, adam
+from jsparse.optim._clipping import clip_by_global_norm, global_norm
 from jsparse.optim._optimizer import Optimizer
+from jsparse.optim._sgd import SGDState, sgd
 
-__all__ = ["AdagradState", "Optimizer", "adagrad"]
+__all__ = [
+    "AdagradState",
+    "AdagradUpdate",
+    "AdamState",
+    "Optimizer",
+    "SGDState",
+    "adagrad",
+    "adagrad_update",
+    "adam",
+    "clip_by_global_norm",
+    "global_norm",
+    "sgd",
+]

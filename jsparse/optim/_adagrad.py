@@ -1,11 +1,19 @@
 """Adagrad, with the options of Caffe2's."""
 
+import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
-from jsparse._primitives.rule import Coefficients
-from jsparse.optim._optimizer import Field, Optimizer, build
+from jsparse import _checks
+from jsparse._formats.row_sparse import RowSparse
+from jsparse._primitives import rule
+from jsparse._primitives.products import accumulator_dtype
+from jsparse._primitives.rule import Coefficients, Variables
+from jsparse._primitives.update_rows import plain_update
+from jsparse.optim import _leaves
+from jsparse.optim._optimizer import Field, Optimizer, as_key, build, seed_for
 from jsparse.optim._settings import as_number, as_schedule
 
 
@@ -78,3 +86,91 @@ def adagrad(
     return build(
         op, AdagradState, fields, lambda step: fixed._replace(learning_rate=rate(step)), state_dtype
     )
+
+
+class AdagradUpdate(NamedTuple):
+    """What `adagrad_update` gives. For a `RowSparse` gradient, the last two are `RowSparse` too."""
+
+    param: Any
+    accumulator: Any
+    effective_learning_rate: Any  # learning_rate / (sqrt(h) + eps), for each accumulator
+    update: Any  # what was added to the parameter, before rounding
+
+
+def adagrad_update(
+    param: Any,
+    accumulator: Any,
+    grad: Any,
+    learning_rate: Any,
+    *,
+    eps: Any = 1e-10,
+    decay: Any = 1.0,
+    weight_decay: Any = 0.0,
+    row_wise: bool | None = None,
+    counter_halflife: Any = None,
+    count: Any = None,
+    key: Any = None,
+) -> AdagradUpdate:
+    """One step of `adagrad` on one array, with its intermediate values.
+
+    It is plain JAX. To train a table, `adagrad(...).step` is several times faster.
+
+    Args:
+      param: an array.
+      accumulator: shaped like `param`, or [rows] for the row-wise rule.
+      grad: an array shaped like `param`, or a `RowSparse`.
+      learning_rate: a positive number.
+      eps: as for `adagrad`.
+      decay: likewise.
+      weight_decay: likewise.
+      row_wise: which shape `accumulator` must have. By default, its shape decides.
+      counter_halflife: as for `adagrad`, but the caller keeps the counts.
+      count: with `counter_halflife`, each row's count before this step: [rows], or one for all.
+      key: a PRNG key for stochastic rounding, which must be a new one at each step.
+
+    Example:
+      >>> new = jsparse.optim.adagrad_update(jnp.ones(1), jnp.array([9.0]), jnp.array([4.0]), 2.5)
+      >>> print(new.accumulator, new.effective_learning_rate, new.update, new.param)
+      [25.] [0.5] [-2.] [-1.]
+    """
+    op = "adagrad_update"
+    where = f"{op}: param"
+    rate = as_number(op, "learning_rate", learning_rate, "positive")
+    fixed = _coefficients(op, eps, decay, weight_decay, counter_halflife)
+    param = _checks.as_array(op, "param", param)
+    accumulator = _checks.as_array(op, "accumulator", accumulator)
+    for name, array in (("param", param), ("accumulator", accumulator)):
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            raise TypeError(f"{op}: {name} must be real floats, got {_checks.describe(array)}.")
+    rows = param.shape[:1]
+    shapes = [param.shape, rows] if row_wise is None else [rows if row_wise else param.shape]
+    if accumulator.shape not in shapes:
+        raise ValueError(
+            f"{op}: for a param of shape {param.shape}, the accumulator must have shape "
+            f"{' or '.join(map(str, shapes))}, got {accumulator.shape}."
+        )
+    if (count is None) != (counter_halflife is None):
+        raise ValueError(f"{op}: count and counter_halflife go together. Give both, or neither.")
+    if count is not None:
+        count = _checks.as_array(op, "count", count)
+        if count.shape not in ((), rows):
+            raise ValueError(
+                f"{op}: count must be a scalar or have shape {rows}, got {count.shape}."
+            )
+        count = jnp.broadcast_to(count.astype(accumulator_dtype(param.dtype)), rows)
+
+    old = Variables(param, second=accumulator, row_count=count)
+    seed = seed_for(old, None if key is None else as_key(op, key), 0)
+    grad = _leaves.as_gradient(where, param, param, grad)
+    return _bare_update(old, grad, fixed._replace(learning_rate=rate), seed)
+
+
+@functools.partial(jax.jit, inline=True)
+def _bare_update(old: Variables, grad: Any, coefficients: Coefficients, seed: Any) -> AdagradUpdate:
+    if not isinstance(grad, RowSparse):
+        new, rate, update = _leaves.dense_update(old, grad, coefficients, None, seed, axes=1)
+        return AdagradUpdate(new.param, new.second, rate, update)
+    by_row = grad._by_row(len(old.param), accumulator_dtype(old.param.dtype))
+    new, rate, update = plain_update(old, by_row, coefficients, None, seed)
+    parts = (RowSparse(by_row.row_ids, rule.per_element(part, update)) for part in (rate, update))
+    return AdagradUpdate(new.param, new.second, *parts)

@@ -15,7 +15,7 @@ from jsparse._formats.row_sparse import RowSparse
 from jsparse._primitives import rounding, rule
 from jsparse._primitives.products import accumulator_dtype
 from jsparse._primitives.rule import Coefficients, Variables
-from jsparse._primitives.update import update_rows
+from jsparse._primitives.update_rows import update_rows
 
 
 def is_leaf(node: Any) -> bool:

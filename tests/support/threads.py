@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from support import kernels
+from support import kernels, tables
 from support.kernels import Case
 
 # Each is enough work to be shared among threads.
@@ -34,6 +34,7 @@ def digest(results):
 def print_digests():
     for result in kernels.run([kernels.operands(case) for case in CASES]):
         print(digest(result))
+    print(digest(tables.large_step()))
 
 
 def call_from_several_threads():

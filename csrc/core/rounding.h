@@ -1,0 +1,55 @@
+// Stochastic rounding to half precision. jsparse/_primitives/rounding.py draws the same bits.
+//
+// `Words` is uint32_t and `Floats` is float, or both are vectors of those.
+#pragma once
+
+#include <cstring>
+
+#include "core/types.h"
+
+namespace jsparse {
+
+inline constexpr uint32_t kGoldenRatio = 0x9e3779b9;
+
+template <class To, class From>
+JSPARSE_HOST_DEVICE To with_bits_of(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(to));
+  return to;
+}
+
+// MurmurHash3's finaliser.
+template <class Words>
+JSPARSE_HOST_DEVICE Words mix(Words x) {
+  x = (x ^ (x >> 16)) * 0x85ebca6bu;
+  x = (x ^ (x >> 13)) * 0xc2b2ae35u;
+  return x ^ (x >> 16);
+}
+
+JSPARSE_HOST_DEVICE inline uint32_t row_noise(const uint32_t* seed, int64_t row) {
+  return mix(mix(static_cast<uint32_t>(row) ^ seed[0]) + seed[1]);
+}
+
+// Each array that is rounded in one update has a stream of its own.
+template <class Words>
+JSPARSE_HOST_DEVICE Words element_noise(uint32_t row_noise, Words columns, uint32_t stream) {
+  return mix<Words>(mix<Words>(row_noise + columns * kGoldenRatio) + (stream + 1) * kGoldenRatio);
+}
+
+// One of the two numbers of type Half that enclose x, with the chances that make the mean x.
+template <class Half, class Floats, class Words>
+JSPARSE_HOST_DEVICE Floats round_stochastically(Floats x, Words noise) {
+  constexpr bool kFloat16 = std::is_same_v<Half, Float16>;
+  constexpr uint32_t kDropped = kFloat16 ? 0x1fff : 0xffff, kSign = 1u << 31;
+  const Words bits = with_bits_of<Words>(x), size = bits & ~kSign;
+  const Floats magnitude = with_bits_of<Floats>(size);
+  Floats lift = {};
+  // Subnormals are spaced like the lowest normal numbers, so they are rounded among those.
+  if constexpr (kFloat16) lift = magnitude < 0x1p-14f ? lift + 0x1p-14f : lift;
+  const Words rounded = (with_bits_of<Words>(magnitude + lift) + (noise & kDropped)) & ~kDropped;
+  const Words result = with_bits_of<Words>(with_bits_of<Floats>(rounded) - lift) | (bits & kSign);
+  return with_bits_of<Floats>(size < 0x7f800000u ? result : bits);
+}
+
+}  // namespace jsparse

@@ -1,0 +1,130 @@
+"""Lookups in embedding tables."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jsparse import _checks
+from jsparse._formats import bags as given_bags
+from jsparse._ops.arguments import as_dense
+from jsparse._primitives import bags
+from jsparse._primitives.distinct import distinct
+from jsparse._primitives.products import accumulator_dtype
+from jsparse._primitives.row_max import row_max
+
+
+def embedding_bag(
+    table: Any, ids: Any, offsets: Any = None, *, weights: Any = None, mode: str = "sum"
+) -> jax.Array:
+    """Looks up bags of rows, and reduces each bag to one row.
+
+    `jax.grad` gives the table a dense gradient. For one that costs only the rows touched, see
+    `RowSparse` and `gather_rows`.
+
+    Args:
+      table: [rows, dim].
+      ids: [n] with `offsets`; without, [..., bag length]. -1 is padding. A concrete id out of range
+        is an error; a traced one is padding, which `checkify.index_checks` reports.
+      offsets: [bags + 1]. Bag `b` is `ids[offsets[b]:offsets[b + 1]]`; later ids are padding.
+      weights: a factor for each id's row, applied before the reduction.
+      mode: "sum"; "mean", over the ids that are not padding; or "max", column by column, whose
+        gradient goes to the first of equal rows.
+
+    Returns:
+      [bags, dim] with `offsets`, and [..., dim] without. An empty bag gives zeros.
+
+    Example:
+      >>> table = jnp.array([[1.0], [2.0], [4.0]])
+      >>> print(jsparse.embedding_bag(table, [0, 1, 2], [0, 2, 2, 3]).ravel())
+      [3. 0. 4.]
+      >>> print(jsparse.embedding_bag(table, [[0, 1], [2, -1]], mode="mean").ravel())
+      [1.5 4. ]
+    """
+    op = "embedding_bag"
+    if mode not in ("sum", "mean", "max"):
+        raise ValueError(f"{op}: mode must be 'sum', 'mean' or 'max', got {mode!r}.")
+    table = _as_table(op, table)
+    ids, offsets = given_bags.as_bags(op, ids, offsets, table.shape[0])
+    if ids.ndim == 0:
+        raise ValueError(f"{op}: ids is a scalar, but its last axis is a bag. Use ids[..., None].")
+    if weights is not None:
+        weights = given_bags.as_weights(op, weights, ids)
+    if mode == "max" and any(jnp.iscomplexobj(x) for x in (table, weights) if x is not None):
+        raise TypeError(f"{op}: complex numbers have no maximum. Use mode='sum' or 'mean'.")
+    return _pool(table, ids, offsets, weights, mode=mode)
+
+
+def gather_rows(table: Any, ids: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Copies out the distinct rows that `ids` name, as a small table to differentiate.
+
+    Use `(rows, local_ids)` in place of `(table, ids)`. If `jax.grad` gives `rows` the gradient `g`,
+    the table's is `RowSparse(row_ids, g)`.
+
+    Args:
+      table: [rows, dim].
+      ids: integers of any shape, as for `embedding_bag`.
+
+    Returns:
+      `rows` [capacity, dim], with zeros after the distinct rows; `local_ids`, shaped like `ids`,
+      with -1 for padding; and `row_ids` [capacity], ascending and then -1. The capacity is the
+      number of ids, or of the table's rows if that is less, and at least 1.
+
+    Example:
+      >>> table = jnp.array([[1.0], [2.0], [4.0]])
+      >>> rows, local_ids, row_ids = jsparse.gather_rows(table, [2, 0, 2])
+      >>> print(rows.ravel(), local_ids, row_ids)
+      [1. 4. 0.] [1 0 1] [ 0  2 -1]
+    """
+    table = _as_table("gather_rows", table)
+    ids, _ = given_bags.as_bags("gather_rows", ids, None, table.shape[0])
+    return _gather(table, ids)
+
+
+def _as_table(op: str, table: Any) -> jax.Array:
+    table = as_dense(op, "table", table)
+    if table.ndim != 2:
+        fix = "Use table[:, None]." if table.ndim == 1 else "For a stack of tables, use jax.vmap."
+        raise ValueError(f"{op}: table must be [rows, dim], got {_checks.describe(table)}. {fix}")
+    return table
+
+
+@functools.partial(jax.jit, inline=True)
+def _gather(table: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    flat, one_bag, _ = given_bags.flatten(ids.ravel(), None, None)
+    found = distinct(flat, one_bag, table.shape[0], "local_ids")
+    local_ids = found.local_ids[: ids.size].reshape(ids.shape)
+    return bags.take(table, found.row_ids), local_ids, found.row_ids
+
+
+@functools.partial(jax.jit, static_argnames="mode", inline=True)
+def _pool(
+    table: jax.Array,
+    ids: jax.Array,
+    offsets: jax.Array | None,
+    weights: jax.Array | None,
+    *,
+    mode: str,
+) -> jax.Array:
+    shape = (*(ids.shape[:-1] if offsets is None else offsets[1:].shape), table.shape[1])
+    ids, offsets, weights = given_bags.flatten(ids, offsets, weights)
+    dtype = working = table.dtype if weights is None else jnp.result_type(table, weights)
+    if mode == "mean":
+        # The sum is not rounded before it is divided: in float16 it could overflow.
+        dtype = jnp.result_type(dtype, float)
+        working = accumulator_dtype(dtype)
+    if working != table.dtype:
+        table, ids, _ = _gather(table, ids)  # so that the cast does not cost the whole table
+        table = table.astype(working)
+
+    factors = jnp.ones(ids.shape, working) if weights is None else weights.astype(working)
+    if mode == "max":
+        pooled, slots = row_max(table, ids, offsets, factors)
+        if weights is not None:
+            pooled *= bags.take_elements(factors, slots)
+    else:
+        pooled = bags.pool(table, ids, offsets, factors)
+        if mode == "mean":
+            pooled /= bags.divisors(ids, offsets, table.shape[0], working)
+    return pooled.astype(dtype).reshape(shape)

@@ -1,0 +1,120 @@
+"""row_max: in each bag and column, the slot whose weighted row is largest, and that row's element.
+
+The first of equals wins, and NaN beats every number. An empty bag gives slot -1 and element 0.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad, batching, mlir
+
+from jsparse import _checks
+from jsparse._native.backends import Kernel, current_backend, register_lowerings, use_library
+from jsparse._primitives import axes, bags, chunks, products
+from jsparse._primitives.distinct import distinct
+from jsparse._primitives.index import slot_rows
+
+row_max_p = axes.new_primitive("row_max", multiple_results=True)
+
+# Offsets, ids, weights as 1 x 1 blocks, and the table.
+_CORE_RANKS = (1, 1, 3, 2)
+
+
+def row_max(
+    table: jax.Array, ids: jax.Array, offsets: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The unweighted elements and their slots, each [bags, dim]. Only `table` has a derivative."""
+    operands = axes.vary_together(offsets, ids, weights[:, None, None], table)
+    elements, slots = row_max_p.bind(*operands, backend=current_backend())
+    return elements, slots
+
+
+def _abstract_eval(*avals: Any, **_: Any) -> list[Any]:
+    offsets, table = avals[0], avals[-1]
+    shape = axes.broadcast_batch("embedding_bag", avals, _CORE_RANKS)
+    shape += [axes.Axis(offsets.shape[-1] - 1), axes.axes_of(table)[-1]]
+    return [axes.result_aval(avals, shape, dtype) for dtype in (table.dtype, jnp.dtype("int32"))]
+
+
+def _select(offsets: jax.Array, ids: jax.Array, slots: jax.Array, table: jax.Array) -> jax.Array:
+    """The elements at `slots`, by products: a gather's transpose would add with atomics."""
+    rows, dim = table.shape
+    found = distinct(ids, offsets, rows, "local_ids")
+    if len(found.row_ids) * dim >= _checks.INT32_MAX:
+        raise ValueError(
+            f"embedding_bag: the derivative of mode='max' over {len(found.row_ids)} rows of {dim} "
+            "does not fit 32-bit indices. Use a smaller batch."
+        )
+    local = found.local_ids[jnp.maximum(slots, 0)]
+    positions = jnp.where(slots < 0, -1, local * dim + jnp.arange(dim, dtype=jnp.int32)[None, :])
+    return bags.take_elements(bags.take(table, found.row_ids).ravel(), positions)
+
+
+def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+    elements, slots = row_max_p.bind(*primals, **params)
+    if isinstance(tangents[-1], ad.Zero):
+        tangent = ad.Zero(jax.typeof(elements).to_tangent_aval())
+    else:
+        with use_library(params["backend"]):
+            operands = (*primals[:2], slots, tangents[-1])
+            tangent = axes.map_batch_axes(_select, operands, (1, 1, 2, 2))
+    return (elements, slots), (tangent, ad.Zero(jax.typeof(slots).to_tangent_aval()))
+
+
+def _batch(operands: Any, mapped: Any, **params: Any) -> tuple[Any, tuple[int, int]]:
+    if mapped[0] is not None or mapped[1] is not None:  # offsets and ids share their batch axes
+        operands = [*axes.map_all(operands[:2], mapped[:2]), *operands[2:]]
+        mapped = [0, 0, *mapped[2:]]
+    operands = axes.lead_with_mapped_axis(operands, mapped, _CORE_RANKS)
+    return row_max_p.bind(*operands, **params), (0, 0)
+
+
+def _portable_single(
+    offsets: jax.Array, ids: jax.Array, weights: jax.Array, table: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Two passes over chunks of slots: one finds the largest values, and one where they are."""
+    (size,), (rows, dim), count = ids.shape, table.shape, len(offsets) - 1
+    if 0 in (rows, dim, count):
+        return jnp.zeros((count, dim), table.dtype), jnp.full((count, dim), -1, jnp.int32)
+    wide = products.accumulator_dtype(table.dtype)
+    ids = bags.in_bags(ids, offsets)
+    owners = jnp.where((ids >= 0) & (ids < rows), slot_rows(offsets, size), -1)
+    per_slot = (owners, ids, weights[:, 0], jnp.arange(size, dtype=jnp.int32))
+    drop: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+
+    def terms(ids: jax.Array, weights: jax.Array) -> jax.Array:
+        return weights.astype(wide) * chunks.take_blocks(table, ids).astype(wide)
+
+    def raise_best(best: jax.Array, owners: Any, ids: Any, weights: Any, _: Any) -> Any:
+        return best.at[owners].max(terms(ids, weights), **drop), None
+
+    def lower_slots(first: jax.Array, owners: Any, ids: Any, weights: Any, slots: Any) -> Any:
+        own = terms(ids, weights)
+        wins = (own == best[owners]) | jnp.isnan(own)
+        return first.at[owners].min(jnp.where(wins, slots[:, None], size), **drop), None
+
+    chunk = chunks.chunk_size(rows + count, (1, 1))
+    lowest = -jnp.inf if jnp.issubdtype(wide, jnp.floating) else jnp.iinfo(wide).min
+    best, _ = chunks.scan_chunks(raise_best, jnp.full((count, dim), lowest, wide), per_slot, chunk)
+    slots = jnp.full((count, dim), size, jnp.int32)
+    slots, _ = chunks.scan_chunks(lower_slots, slots, per_slot, chunk)
+    elements = jnp.take_along_axis(table, ids[slots], axis=0, mode="clip")
+    found = slots < size
+    return jnp.where(found, elements, jnp.zeros_like(elements)), jnp.where(found, slots, -1)
+
+
+def _portable(*operands: jax.Array) -> Any:
+    return axes.map_batch_axes(_portable_single, operands, _CORE_RANKS)
+
+
+def _native(kernel: Kernel, ctx: mlir.LoweringRuleContext, *operands: Any) -> Any:
+    return kernel.emit(ctx, operands, ctx.avals_in)
+
+
+row_max_p.def_abstract_eval(_abstract_eval)
+ad.primitive_jvps[row_max_p] = _jvp
+batching.primitive_batchers[row_max_p] = _batch
+register_lowerings(
+    row_max_p, "row_max", portable=_portable, native=_native, supports=products.has_native_dtype
+)

@@ -1,0 +1,137 @@
+"""update_rows: applies the optimizers' rule to the rows that a gradient touches.
+
+The kernels fuse the sum of duplicates with the update. Derivatives go through the plain rule.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad, batching, mlir
+
+from jsparse._native.backends import (
+    NATIVE_DTYPES,
+    Kernel,
+    backend,
+    current_backend,
+    register_lowerings,
+    use_library,
+)
+from jsparse._primitives import axes, bags, rounding, rule
+from jsparse._primitives.rule import Coefficients, Variables
+
+update_rows_p = axes.new_primitive("update_rows", multiple_results=True)
+
+_VARIABLES = len(Variables._fields)
+
+
+class RowGradient(NamedTuple):
+    """Row `row_ids[r]` gets the sum of `weights[e] * values[sources[e]]` over its entries `e`,
+    which run from `starts[r]` to `starts[r + 1]`. The ids are distinct, apart from padding."""
+
+    row_ids: Any  # [capacity]
+    starts: Any  # [capacity + 1]
+    sources: Any  # [entries]
+    weights: Any  # [entries]
+    values: Any  # [bags, dim]
+
+    def sums(self) -> jax.Array:
+        """[capacity, dim], with zeros for padding."""
+        return bags.pool(self.values, self.sources, self.starts, self.weights)
+
+
+def plain_update(
+    old: Variables, grad: RowGradient, coefficients: Coefficients, step: Any, seed: Any
+) -> rule.Result:
+    """Gathers, updates and scatters. The rate and the update are those of `grad.row_ids`."""
+    ids, (rows, dim) = grad.row_ids, old.param.shape
+    live = (ids >= 0) & (ids < rows)
+    # Padding goes to distinct rows past the end: JAX differentiates only such scatters cheaply.
+    targets = jnp.where(live, ids.astype(jnp.uint32), rows + jnp.arange(len(ids), dtype=jnp.uint32))
+    noise = None
+    if seed is not None:
+        noise = rounding.element_noise(seed, ids[:, None], jnp.arange(dim)[None, :])
+    touched = jax.tree.map(lambda array: array.at[targets].get(mode="fill", fill_value=0), old)
+    result = rule.apply(touched, grad.sums(), coefficients, step, noise)
+    new = jax.tree.map(
+        lambda array, part: array.at[targets].set(part, mode="drop", unique_indices=True),
+        old,
+        result.variables,
+    )
+    return result._replace(variables=new)
+
+
+def update_rows(
+    old: Variables, grad: RowGradient, coefficients: Coefficients, step: jax.Array, seed: Any
+) -> Variables:
+    """Updates a table [rows, dim] and its state, in place where XLA can.
+
+    The table is not empty. `grad` has the dtype that it is computed in, and `seed` is uint32[2], or
+    None to round to nearest.
+    """
+    wide = grad.values.dtype
+    variables = map(_or_empty, old, (wide, wide, wide, wide, jnp.int32))
+    scalars = jnp.stack([jnp.asarray(value, wide) for value in coefficients])
+    operands = axes.vary_together(*variables, *grad, scalars, step, _or_empty(seed, jnp.uint32))
+    new = update_rows_p.bind(*operands, backend=current_backend())
+    return Variables._make(map(_unless_empty, new))
+
+
+# The operands are the variables, the gradient, the coefficients, the step and the seed. They all
+# have the same batch axes, and one that is absent has a single empty axis of its own.
+def _or_empty(array: jax.Array | None, dtype: Any) -> jax.Array:
+    return jnp.zeros(0, dtype) if array is None else array
+
+
+def _unless_empty(array: jax.Array) -> jax.Array | None:
+    return array if array.size else None
+
+
+def _abstract_eval(*avals: Any, **_: Any) -> list[Any]:
+    return [axes.result_aval(avals, axes.axes_of(a), a.dtype) for a in avals[:_VARIABLES]]
+
+
+def _plain(*operands: jax.Array) -> list[jax.Array]:
+    *arrays, scalars, step, seed = operands
+    if step.ndim:
+        return jax.vmap(_plain)(*operands)
+    old, grad = arrays[:_VARIABLES], RowGradient(*arrays[_VARIABLES:])
+    variables = Variables._make(map(_unless_empty, old))
+    new = plain_update(variables, grad, Coefficients(*scalars), step, _unless_empty(seed)).variables
+    return [before if after is None else after for before, after in zip(old, new, strict=True)]
+
+
+def _portable(*operands: jax.Array) -> list[jax.Array]:
+    with backend("portable"):
+        return _plain(*operands)
+
+
+def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    def of_moving(*arrays: jax.Array) -> list[jax.Array]:
+        replaced = dict(zip(moving, arrays, strict=True))
+        return _plain(*(replaced.get(i, primal) for i, primal in enumerate(primals)))
+
+    with use_library(params["backend"]):
+        return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+
+def _batch(operands: Any, mapped: Any, **params: Any) -> tuple[Any, tuple[int, ...]]:
+    return update_rows_p.bind(*axes.map_all(operands, mapped), **params), (0,) * _VARIABLES
+
+
+def _native(kernel: Kernel, ctx: mlir.LoweringRuleContext, *operands: Any) -> Any:
+    return kernel.emit(ctx, operands, ctx.avals_in, aliases={i: i for i in range(_VARIABLES)})
+
+
+update_rows_p.def_abstract_eval(_abstract_eval)
+ad.primitive_jvps[update_rows_p] = _jvp
+batching.primitive_batchers[update_rows_p] = _batch
+register_lowerings(
+    update_rows_p,
+    "update_rows",
+    portable=_portable,
+    native=_native,
+    supports=lambda param, *_: param.dtype in NATIVE_DTYPES,
+)

@@ -1,0 +1,96 @@
+"""The norm of a tree of gradients, whichever way each is held."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jsparse import _checks
+from jsparse._formats.matrix import SparseMatrix
+from jsparse._formats.row_sparse import RowSparse
+from jsparse._primitives import rule
+from jsparse._primitives.products import accumulator_dtype
+from jsparse.optim import _leaves
+from jsparse.optim._settings import as_number
+
+
+def global_norm(grads: Any, params: Any = None) -> jax.Array:
+    """The Euclidean norm of all gradients together, in float32 or float64.
+
+    Duplicate ids are summed first, and padding does not count.
+
+    Args:
+      grads: a pytree of arrays, sparse matrices and `RowSparse` gradients.
+      params: the parameters, of which only the shapes are used. Without them, a traced id past the
+        end of its table cannot be told from a row, and counts.
+
+    Example:
+      >>> twice = jsparse.RowSparse([7, 7], jnp.array([[1.0], [2.0]]))
+      >>> print(jsparse.optim.global_norm({"table": twice, "bias": jnp.array([4.0])}))
+      5.0
+    """
+    return _norm("global_norm", grads, params)
+
+
+def clip_by_global_norm(grads: Any, max_norm: Any, params: Any = None) -> Any:
+    """Scales all gradients alike, so that their `global_norm` is at most `max_norm`.
+
+    Example:
+      >>> print(jsparse.optim.clip_by_global_norm(jnp.array([6.0, 8.0]), 5.0))
+      [3. 4.]
+    """
+    op = "clip_by_global_norm"
+    max_norm = as_number(op, "max_norm", max_norm, "positive")
+    factor = max_norm / jnp.maximum(_norm(op, grads, params), max_norm)
+
+    def scale(leaf: Any) -> Any:
+        if isinstance(leaf, RowSparse):
+            return leaf._with_values(_scaled(leaf.values, factor))
+        if (array := _leaves.trainable(f"{op}: a gradient", leaf)) is None:
+            return leaf
+        array = _scaled(array, factor)
+        return leaf._unchecked(array, leaf.pattern) if isinstance(leaf, SparseMatrix) else array
+
+    return jax.tree.map(scale, grads, is_leaf=_leaves.is_leaf)
+
+
+def _scaled(array: jax.Array, factor: jax.Array) -> jax.Array:
+    return (array.astype(factor.dtype) * factor).astype(jnp.result_type(array, float))
+
+
+def _norm(op: str, grads: Any, params: Any) -> jax.Array:
+    structure: Any
+    leaves, structure = jax.tree.flatten(grads, is_leaf=_leaves.is_leaf)
+    tables: list[Any] = [None] * len(leaves)
+    if params is not None:
+        # A frozen parameter has None for its gradient.
+        paired = jax.tree.map(
+            lambda grad, param: None if grad is None else param,
+            grads,
+            params,
+            is_leaf=lambda node: node is None or _leaves.is_leaf(node),
+        )
+        tables = structure.flatten_up_to(paired)
+    squares = [_sum_of_squares(op, *pair) for pair in zip(leaves, tables, strict=True)]
+    total = functools.reduce(jnp.add, squares, jnp.zeros((), jnp.float32))
+    return rule.unless_zero(total, jnp.sqrt, 0)
+
+
+def _sum_of_squares(op: str, leaf: Any, table: Any) -> Any:
+    if isinstance(leaf, RowSparse):
+        rows = _checks.INT32_MAX - 1 if table is None else table.shape[0]
+        leaf._check(op, rows)
+        return _sum_of_row_squares(leaf, rows)
+    if (array := _leaves.trainable(f"{op}: a gradient", leaf)) is None:
+        return 0
+    # A gradient from `allow_int` has float0 for its indices, and zeros in its padding already.
+    if isinstance(leaf, SparseMatrix) and leaf.pattern.indices.dtype != jax.dtypes.float0:
+        array = jnp.where(rule.per_element(_leaves.live_slots(leaf), array), array, 0)
+    return jnp.square(array.astype(accumulator_dtype(array.dtype))).sum()
+
+
+@functools.partial(jax.jit, static_argnames="rows", inline=True)
+def _sum_of_row_squares(grad: RowSparse, rows: int) -> jax.Array:
+    wide = accumulator_dtype(jnp.result_type(grad.values, float))
+    return jnp.square(grad._by_row(rows, wide).sums()).sum()

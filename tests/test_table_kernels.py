@@ -1,0 +1,190 @@
+"""The kernels behind lookups and updates, on every back end. CI also runs these with sanitizers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jsparse
+from jsparse import RowSparse, optim
+from jsparse._primitives.distinct import distinct
+from jsparse._primitives.row_max import row_max
+from jsparse._primitives.rule import Coefficients, Variables
+from jsparse._primitives.update_rows import RowGradient, update_rows
+
+from support import backends, base, tables
+from support.kernels import DTYPES
+from support.matrices import normal
+
+LOW, HIGH = -(2**31), 2**31 - 1
+# Each kind of state, with widths that end within a vector, a team's lanes, and its second tile.
+UPDATES = [
+    ("adagrad", 133, {"row_wise": True, "weight_decay": 0.1, "counter_halflife": 2}),
+    ("adam", 21, {"weight_decay": 0.1}),
+    ("sgd", 1, {"momentum": 0.9}),
+]
+
+
+def spoil(rng, array):
+    wild = rng.choice([LOW, -2, -1, 0, array.max() + 1, array.size, 2**30, HIGH], array.shape)
+    share = rng.choice([0.1, 1.0])
+    mixed = rng.permutation(array) if rng.random() < 0.5 else array
+    return np.where(rng.random(array.shape) < share, wild, mixed).astype(np.int32)
+
+
+class TableKernelTest(base.TestCase):
+    def some(self, cases):
+        """The portable lowering has no paths that depend on sizes, and is slow to compile."""
+        return cases[:1] if self.backend is backends.BACKENDS["portable"] else cases
+
+    @backends.on_each(dtype=DTYPES)
+    def test_update(self, dtype):
+        """One id has 2200 entries, which the CUDA kernel sums in two levels of pieces."""
+        self.enterContext(jax.enable_x64(dtype == "float64"))
+        wide = np.float64 if dtype == "float64" else np.float32
+        bags = tables.random_bags(rows=60, count=9, size=3300, hot=0.8)
+        for name, dim, options in self.some(UPDATES):
+            table, values = normal(60, dim).astype(jnp.dtype(dtype)), normal(9, dim) / 8
+            # With half precision, the state is of the other half type.
+            state_dtype = {"bfloat16": "float16", "float16": "bfloat16"}.get(dtype, "float32")
+            trainer = tables.Trainer(name, 0.1, table, state_dtype=state_dtype, **options)
+            grad = RowSparse(bags.ids, values.astype(wide), bags.offsets, weights=bags.weights)
+            state = jax.jit(trainer.optimizer.init)(table)
+            new = jax.jit(trainer.optimizer.step)(table, grad, state)
+            trainer.step(tables.row_gradients(bags, values, 60))
+            for got, expected in zip(jax.tree.leaves(new), trainer.leaves, strict=True):
+                half = got.dtype.itemsize == 2
+                tolerance = 1e-12 if dtype == "float64" else 2e-5
+                self.assert_close(got, expected, jnp.finfo(got.dtype).eps if half else tolerance)
+
+    @backends.on_each(dtype=["bfloat16", "float16"])
+    def test_stochastic_rounding_draws_the_same_bits_as_the_dense_rule(self, dtype):
+        """Every step is exact in float32, so only the rounding could differ."""
+        rng = np.random.default_rng(0)
+        table = rng.integers(-200, 200, (40, 37)).astype(np.float32)
+        values = rng.integers(-999, 999, table.shape).astype(np.float32) / 1024
+        scales = 2.0 ** np.array([0, -25, -8, 5] * 10, np.float32)[:, None]  # subnormals too
+        table, values = (table * scales).astype(jnp.dtype(dtype)), values * scales
+        values[0, :3] = np.inf, np.nan, -3e38
+        opt = optim.sgd(1.0, momentum=0.5, state_dtype=dtype)
+        step = jax.jit(lambda grad: opt.step(table, grad, opt.init(table), jax.random.key(1)))
+        fused, dense = step(RowSparse(np.arange(40), values)), step(values)
+        for got, expected in zip(*map(jax.tree.leaves, (fused, dense)), strict=True):
+            np.testing.assert_array_equal(np.float32(got), np.float32(expected))
+        self.assertEqual(fused[1].momentum.dtype, dtype)
+
+    @backends.on_each()
+    def test_update_of_a_stack_of_tables(self):
+        all_bags = [tables.random_bags(size=90, seed=seed, hot=0.9) for seed in range(3)]
+        table, values, rates = normal(3, 11, 5), normal(6, 5), np.float32([0.1, 0.2, 0.3])
+        options = {"row_wise": True, "counter_halflife": 2, "weight_decay": 0.1}
+
+        def step(table, bags, rate):
+            opt = optim.adagrad(rate, **options)
+            grad = RowSparse(bags.ids, values, bags.offsets, weights=bags.weights)
+            return opt.step(table, grad, opt.init(table))
+
+        stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *all_bags)
+        new = jax.device_get(jax.tree.leaves(jax.jit(jax.vmap(step))(table, stacked, rates)))
+        for i, bags in enumerate(all_bags):
+            trainer = tables.Trainer("adagrad", rates[i], table[i], **options)
+            trainer.step(tables.row_gradients(bags, values, 11))
+            self.assert_close([leaf[i] for leaf in new], trainer.leaves, 1e-5)
+
+    @backends.on_each(dtype=DTYPES)
+    def test_row_max(self, dtype):
+        self.enterContext(jax.enable_x64(dtype == "float64"))
+        bags = tables.random_bags(size=50)
+        weights = np.round(2 * bags.weights).astype(jnp.dtype(dtype))
+        # Stacks of vectors become one wide operand, stored the other way round.
+        for shape in self.some([(1, 11, 37), (3, 11, 1)]):
+            stack = np.round(3 * normal(*shape)).astype(weights.dtype)  # with many ties
+            stack[0, 3, 0], stack[0, 4, -1] = np.nan, -np.inf
+            find = jax.vmap(row_max, (0, None, None, None))
+            elements, slots = jax.jit(find)(stack, bags.ids, bags.offsets, weights)
+            expected = np.full(slots.shape, -1)
+            for bag, members in enumerate(bags.members(11)):
+                if members:
+                    with np.errstate(invalid="ignore"):
+                        terms = np.float64(weights[members, None]) * stack[:, bags.ids[members]]
+                    expected[:, bag] = np.take(members, terms.argmax(axis=1))
+            self.assert_equal(slots, expected)
+            picked = np.take_along_axis(np.float64(stack), bags.ids[expected], axis=1)
+            np.testing.assert_array_equal(np.float64(elements), np.where(expected < 0, 0, picked))
+
+    @backends.on_each(name for name in backends.BACKENDS if name != "emulator")
+    def test_distinct(self):
+        """Sorts of one to seven passes, and a list that is in order already."""
+        sizes = [(HIGH - 1, 30), (5, 40), (3000, 5000), (2**24 + 9, 700), (99, 20)]
+        for rows, size in self.some(sizes):
+            bags = tables.random_bags(rows, size=size)
+            ids = np.arange(size, dtype=np.int32) if rows == 99 else bags.ids
+            owners = {
+                s: b for b, slots in enumerate(bags._replace(ids=ids).members(rows)) for s in slots
+            }
+            slots = sorted(owners, key=lambda slot, ids=ids: ids[slot])
+            row_ids, starts = np.unique(ids[slots], return_index=True)
+            local_ids = np.full(size, -1)
+            local_ids[slots] = np.searchsorted(row_ids, ids[slots])
+
+            def padded(values, length, value=-1):
+                return np.pad(values, (0, length - len(values)), constant_values=value)
+
+            capacity = min(rows, size)
+            expected = {
+                "row_ids": padded(row_ids, capacity),
+                "starts": padded(starts, capacity + 1, len(slots)),
+                "slots": padded(slots, size),
+                "bags": padded([owners[slot] for slot in slots], size),
+                "local_ids": local_ids,
+            }
+            for wanted in (("slots", "bags", "local_ids"), ("bags",)):
+                function = jax.jit(lambda *bags, w=wanted, r=rows: distinct(*bags, r, *w))
+                found = function(ids, bags.offsets)
+                for name in ("row_ids", "starts", *wanted):
+                    self.assert_equal(getattr(found, name), expected[name])
+
+    @backends.on_each()
+    def test_kernels_survive_any_indices(self):
+        rng = np.random.default_rng(0)
+        bags = tables.random_bags(40, size=200, hot=0.6)
+        table, values, ones = normal(40, 19), normal(6, 19), np.ones(200, np.float32)
+
+        @jax.jit
+        def run(ids, offsets, row_ids, starts, sources):
+            old = Variables(table, table, ones[:40], ones[:40], np.zeros(40, np.int32))
+            grad = RowGradient(row_ids, starts, sources, ones, jnp.asarray(values))
+            new = update_rows(old, grad, Coefficients(0.1), jnp.int32(1), None)
+            found = distinct(ids, offsets, 40, "slots", "bags", "local_ids")
+            return new, row_max(table, ids, offsets, ones), found
+
+        good = distinct(bags.ids, bags.offsets, 40, "bags")
+        row_ids, starts, sources = map(np.asarray, (good.row_ids, good.starts, good.bags))
+        for _ in range(12):
+            # Two threads must not get one row, and `distinct` never gives them that.
+            wild_rows = np.where(rng.random(40) < 0.3, rng.choice([LOW, -1, 40, HIGH], 40), row_ids)
+            indices = (spoil(rng, bags.ids), spoil(rng, bags.offsets), wild_rows.astype(np.int32))
+            new, (elements, slots), found = jax.device_get(
+                run(*indices, spoil(rng, starts), spoil(rng, sources))
+            )
+            absent = np.setdiff1d(np.arange(40), wild_rows)
+            self.assert_equal(new.param[absent], table[absent])
+            self.assertTrue(np.isin(elements, np.append(table, 0)).all())
+            for array, bound in ((slots, 200), (found.row_ids, 40), (found.local_ids, 40)):
+                self.assertTrue(((array >= -1) & (array < bound)).all())
+
+    @backends.on_each()
+    def test_lookup_and_its_gradient_agree_on_corrupt_bags(self):
+        rng, opt = np.random.default_rng(1), optim.sgd(1.0)
+        bags, table, dy = tables.random_bags(size=40), normal(11, 3), normal(6, 3)
+
+        @jax.jit
+        def run(ids, offsets):
+            pooled = jsparse.embedding_bag(table, ids, offsets, mode="mean")
+            grad = RowSparse(ids, dy, offsets, mode="mean")
+            return pooled, opt.step(table, grad, opt.init(table))[0]
+
+        for _ in range(12):
+            ids, offsets = spoil(rng, bags.ids), spoil(rng, bags.offsets)
+            clean = tables.Bags(ids, np.maximum.accumulate(np.clip(offsets, 0, 40)), None)
+            pooled, dtable, _ = tables.pool(table, clean, "mean", dy)
+            self.assert_close(run(ids, offsets), (pooled, table - dtable))
