@@ -12,13 +12,14 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 from absl import app, flags, logging
 
-from benchmarks import bsr, csr, harness, report, sweeps
+from benchmarks import bags, bsr, csr, harness, report, sweeps
 
 _ALL_TABLES = {
     "csr": csr.forward_table,
     "csr-step": csr.step_table,
     "real": csr.real_table,
     "bsr": bsr.table,
+    "bags": bags.table,
     "scaling": sweeps.scaling_table,
     "dtypes": sweeps.dtype_table,
     "widths": sweeps.width_table,
@@ -35,7 +36,7 @@ def main(argv: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     if len(argv) > 1:
         raise app.UsageError(f"Unexpected arguments {argv[1:]}; see --help.")
-    print(report.environment(("jax", "scipy", "torch", "mkl")))
+    print(report.environment(("jax", "scipy", "torch", "mkl", "fbgemm-gpu-cpu")))
     for name in _TABLES.value:
         _ALL_TABLES[name]()
     for name, reason in harness.missing.items():

@@ -21,7 +21,7 @@ import torch
 from absl import app, flags, logging
 
 import jsparse
-from benchmarks import harness, matrices, report
+from benchmarks import bags, harness, matrices, report
 from benchmarks.harness import Entrant
 
 _REHEARSE = flags.DEFINE_bool("rehearse", False, "Run small sizes on the CPU, to test this script.")
@@ -255,7 +255,12 @@ def bsr_table() -> None:
     )
 
 
-_ALL_TABLES = {"bsr": bsr_table, "csr": csr_table}
+def bag_table() -> None:
+    rows = _size(2_000_000, 500)
+    bags.gpu_table(bags.Bags(rows, bags=_size(131_072, 16), vocabulary=rows))
+
+
+_ALL_TABLES = {"bsr": bsr_table, "bags": bag_table, "csr": csr_table}
 _TABLES = flags.DEFINE_list("tables", list(_ALL_TABLES), "Tables to print.")
 flags.adopt_module_key_flags(harness)
 
