@@ -20,12 +20,12 @@ from absl import app, flags, logging
 import jsparse
 
 _DATA = flags.DEFINE_string("data", None, "A folder with *ratings.dat and *movies.dat.")
-_EPOCHS = flags.DEFINE_integer("epochs", 12, "Passes over the training ratings.", lower_bound=1)
+_EPOCHS = flags.DEFINE_integer("epochs", 3, "Passes over the training ratings.", lower_bound=1)
 
 # A row is a bias and then this many factors.
 FACTORS, BATCH = 15, 512
-BIAS_PENALTY, FACTOR_PENALTY = 0.05, 0.5
-RATE, INITIAL_ACCUMULATOR = 0.2, 2.0
+BIAS_PENALTY, FACTOR_PENALTY = 0.15, 0.5
+RATE, INITIAL_ACCUMULATOR = 0.15, 5.0
 OPTIMIZER = jsparse.optim.adagrad(RATE, initial_accumulator=INITIAL_ACCUMULATOR)
 
 Tables = dict[str, jax.Array]
