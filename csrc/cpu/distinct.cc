@@ -1,9 +1,12 @@
-// A radix sort, lowest digit first, so the cost follows the ids and not the table. Workers take
-// equal parts of one list; a stable sort has only one result, however it is shared.
+// A radix sort, lowest digit first, so the cost follows the ids and not the table. Each worker
+// picks out and sorts one range of ids, so no pass moves the list between caches. A stable sort has
+// only one result, however it is shared.
 #include "cpu/distinct.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -13,96 +16,123 @@
 namespace jsparse {
 namespace {
 
+// Every part reads all the ids, so more would gain little.
+constexpr int kMaxParts = 8;
+
 struct Occurrence {
-  uint32_t key;   // the id, or the number of rows for padding
+  uint32_t key;   // the id
   int32_t place;  // its slot; or its bag, if nothing else is wanted
 };
 
-// Equal parts of [0, size), one for each worker.
-struct Parts {
-  const Device& device;
-  int64_t size;
-  int count;
+// The occurrences of the ids in [low, high).
+struct Part {
+  uint32_t low, high;
+  Occurrence *items, *spare;
+  int32_t size = 0, runs = 0;
 
-  template <class Body>
-  void for_each(Body body) const {
-    device.parallel_for(count, count, [&](int64_t part, int) {
-      body(part, Range{size * part / count, size * (part + 1) / count});
-    });
+  // Also gives each slot its bag, if `bags` is not null.
+  void collect(const Distinct p, int32_t* bags) {
+    const bool keeps_slots = p.slots || p.local_ids;
+    const uint32_t first = low, span = high - low;
+    Occurrence* next = items;
+    int32_t slot = std::clamp<int64_t>(p.offsets[0], 0, p.size);
+    for (int32_t bag = 0; bag < p.bag_count; ++bag) {
+      for (const int32_t end = std::min<int64_t>(p.offsets[bag + 1], p.size); slot < end; ++slot) {
+        const uint32_t key = p.ids[slot];
+        *next = {key, keeps_slots ? slot : bag};
+        next += key - first < span;
+        if (bags) bags[slot] = bag;
+      }
+    }
+    size = next - items;
+  }
+
+  void sort() {
+    // Those from gather_rows are in order.
+    if (!std::ranges::is_sorted(items, items + size, {}, &Occurrence::key)) {
+      // More buckets than ids, or than the first-level cache holds, would not pay.
+      const int widest = std::clamp<int>(std::bit_width(static_cast<uint32_t>(size)), 4, 11);
+      const int key_bits = std::bit_width(high - low);
+      const int bits = ceil_div(key_bits, ceil_div(key_bits, widest));
+      for (int shift = 0; shift < key_bits; shift += bits) sort_by_digit(shift, 1u << bits);
+    }
+    int32_t changes = 0;
+    for (int32_t i = 1; i < size; ++i) changes += items[i].key != items[i - 1].key;
+    runs = changes + (size > 0);
+  }
+
+  // Writes the results, after `entry` occurrences and `run` ids of lower parts.
+  void write(const Distinct p, const int32_t* bags, int32_t entry, int32_t run) const {
+    // Whether an id repeats is a coin toss, so nothing branches on it: each occurrence ends its
+    // run.
+    uint32_t previous = high;
+    --run;
+    for (const Occurrence *item = items, *end = items + size; item < end; ++item, ++entry) {
+      const auto [key, place] = *item;
+      run += key != std::exchange(previous, key);
+      p.row_ids[run] = key;
+      p.starts[run + 1] = entry + 1;
+      if (p.slots) p.slots[entry] = place;
+      if (p.bags) p.bags[entry] = bags ? bags[place] : place;
+      if (p.local_ids) p.local_ids[place] = run;
+    }
+  }
+
+ private:
+  void sort_by_digit(int shift, uint32_t buckets) {
+    const Occurrence *from = items, *end = items + size;
+    Occurrence* to = spare;
+    const auto digit = [=, first = low](Occurrence o) {
+      return (o.key - first) >> shift & (buckets - 1);
+    };
+    std::vector<int32_t> places(buckets);
+    for (const Occurrence* item = from; item < end; ++item) ++places[digit(*item)];
+    std::exclusive_scan(places.begin(), places.end(), places.begin(), 0);
+    for (const Occurrence* item = from; item < end; ++item) to[places[digit(*item)]++] = *item;
+    std::swap(items, spare);
   }
 };
 
-// Gives each slot its key and, if `bags` is not null, its bag.
-void label(const Distinct& p, int32_t* bags, Occurrence* occurrences) {
-  const int32_t* ids = p.ids;
-  const uint32_t padding = p.rows;
-  const bool keeps_slots = p.slots || p.local_ids;
-  int32_t slot = 0;
-  const auto pad_until = [&](int32_t end) {
-    for (; slot < end; ++slot) occurrences[slot] = {padding, slot};
-  };
-  pad_until(std::clamp<int64_t>(p.offsets[0], 0, p.size));
-  for (int32_t bag = 0; bag < p.bag_count; ++bag) {
-    for (const int32_t end = std::min<int64_t>(p.offsets[bag + 1], p.size); slot < end; ++slot) {
-      occurrences[slot] = {std::min<uint32_t>(ids[slot], padding), keeps_slots ? slot : bag};
-      if (bags) bags[slot] = bag;
-    }
+// Ranges of ids that a sample says occur about equally often.
+std::vector<Part> divide(const Distinct& p, int count, Scratch& scratch) {
+  std::array<uint32_t, 127> sample;
+  int64_t sampled = 0;
+  for (size_t i = 0; count > 1 && i < sample.size(); ++i) {
+    const uint32_t key = p.ids[(i * p.size / sample.size() + i) % p.size];
+    if (key < p.rows) sample[sampled++] = key;
   }
-  pad_until(p.size);
+  std::sort(sample.begin(), sample.begin() + sampled);
+  std::vector<Part> parts;
+  for (int i = 1; i <= count; ++i) {
+    const uint32_t high = i < count && sampled > 0 ? sample[sampled * i / count] : p.rows;
+    Occurrence* items = scratch.take<Occurrence>(2 * p.size);
+    parts.push_back({parts.empty() ? 0 : parts.back().high, high, items, items + p.size});
+  }
+  return parts;
 }
 
-// Returns whichever of the two buffers ends up with the result.
-const Occurrence* sort(const Parts& parts, Occurrence* from, Occurrence* to, uint32_t largest) {
-  // As from gather_rows.
-  if (std::ranges::is_sorted(from, from + parts.size, {}, &Occurrence::key)) return from;
-  // More buckets than ids, or than the first-level cache holds, would not pay.
-  const int widest = std::clamp<int>(std::bit_width(static_cast<uint64_t>(parts.size)), 4, 11);
-  const int key_bits = std::bit_width(largest);
-  const int bits = ceil_div(key_bits, ceil_div(key_bits, widest));
-  const uint32_t buckets = 1u << bits;
-  std::vector<int32_t> places(parts.count * buckets);
-  for (int shift = 0; shift < key_bits; shift += bits, std::swap(from, to)) {
-    const auto digit = [=](Occurrence o) { return o.key >> shift & (buckets - 1); };
-    std::ranges::fill(places, 0);
-    parts.for_each([=, &places](int64_t part, Range range) {
-      int32_t* counts = &places[part * buckets];
-      for (int64_t i = range.begin; i < range.end; ++i) ++counts[digit(from[i])];
-    });
-    int32_t place = 0;
-    for (uint32_t bucket = 0; bucket < buckets; ++bucket) {
-      for (int part = 0; part < parts.count; ++part) {
-        place += std::exchange(places[part * buckets + bucket], place);
-      }
-    }
-    parts.for_each([=, &places](int64_t part, Range range) {
-      int32_t* next = &places[part * buckets];
-      for (int64_t i = range.begin; i < range.end; ++i) to[next[digit(from[i])]++] = from[i];
-    });
+void group_list(const Device& device, const Distinct& p, int workers) {
+  Scratch scratch;
+  std::vector<Part> parts = divide(p, workers, scratch);
+  int32_t* bags = p.bags && (p.slots || p.local_ids) ? scratch.take<int32_t>(p.size) : nullptr;
+  if (p.local_ids) std::fill_n(p.local_ids, p.size, -1);
+  device.parallel_for(workers, workers, [&](int64_t i, int) {
+    parts[i].collect(p, i == 0 ? bags : nullptr);
+    parts[i].sort();
+  });
+  std::array<int32_t, kMaxParts + 1> entries = {}, runs = {};
+  for (int i = 0; i < workers; ++i) {
+    entries[i + 1] = entries[i] + parts[i].size, runs[i + 1] = runs[i] + parts[i].runs;
   }
-  return from;
-}
-
-void write_runs(const Distinct p, const Occurrence* sorted, const int32_t* bags) {
-  const auto is_live = [&](Occurrence o) { return o.key < p.rows; };
-  const int32_t live = std::partition_point(sorted, sorted + p.size, is_live) - sorted;
-  // Whether an id repeats is a coin toss, so nothing branches on it: each occurrence ends its run.
-  int32_t run = -1;
-  uint32_t previous = p.rows;
+  // The parts' local ids lie mixed within cache lines, which threads would pass back and forth.
+  device.parallel_for(workers, p.local_ids ? 1 : workers,
+                      [&](int64_t i, int) { parts[i].write(p, bags, entries[i], runs[i]); });
+  const int32_t live = entries[workers], ids = runs[workers];
   p.starts[0] = 0;
-  for (int32_t i = 0; i < live; ++i) {
-    const auto [key, place] = sorted[i];
-    run += key != std::exchange(previous, key);
-    p.row_ids[run] = key;
-    p.starts[run + 1] = i + 1;
-    if (p.slots) p.slots[i] = place;
-    if (p.bags) p.bags[i] = bags ? bags[place] : place;
-    if (p.local_ids) p.local_ids[place] = run;
-  }
-  std::fill(p.row_ids + run + 1, p.row_ids + p.capacity, -1);
-  std::fill(p.starts + run + 1, p.starts + p.capacity + 1, live);
+  std::fill(p.row_ids + ids, p.row_ids + p.capacity, -1);
+  std::fill(p.starts + ids + 1, p.starts + p.capacity + 1, live);
   if (p.slots) std::fill(p.slots + live, p.slots + p.size, -1);
   if (p.bags) std::fill(p.bags + live, p.bags + p.size, -1);
-  for (int64_t i = live; p.local_ids && i < p.size; ++i) p.local_ids[sorted[i].place] = -1;
 }
 
 Distinct item(Distinct p, int64_t list) {
@@ -116,19 +146,11 @@ Distinct item(Distinct p, int64_t list) {
 
 }  // namespace
 
-void distinct(const Device& device, const Distinct& problem) {
-  // A shared pass moves the list between caches, so only a long one gains.
-  constexpr int64_t kCyclesSavedPerId = 1, kCyclesPerId = 25;
-  const int64_t size = problem.size, lists = problem.lists;
-  const Parts parts = {device, size, lists == 1 ? device.workers_for(size * kCyclesSavedPerId) : 1};
-  const int workers = device.workers_for(lists * size * kCyclesPerId);
-  device.parallel_for(lists, workers, [&](int64_t list, int) {
-    const Distinct p = item(problem, list);
-    Scratch scratch;
-    Occurrence* occurrences = scratch.take<Occurrence>(2 * size);
-    int32_t* bags = p.bags && (p.slots || p.local_ids) ? scratch.take<int32_t>(size) : nullptr;
-    label(p, bags, occurrences);
-    write_runs(p, sort(parts, occurrences, occurrences + size, p.rows), bags);
+void distinct(const Device& device, const Distinct& p) {
+  constexpr int64_t kCyclesSharedPerId = 10;
+  const int workers = device.workers_for(p.lists * p.size * kCyclesSharedPerId);
+  device.parallel_for(p.lists, workers, [&](int64_t list, int) {
+    group_list(device, item(p, list), p.lists == 1 ? std::min(workers, kMaxParts) : 1);
   });
 }
 

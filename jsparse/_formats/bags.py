@@ -9,6 +9,7 @@ import numpy as np
 
 from jsparse import _checks
 from jsparse._primitives import bags
+from jsparse._primitives.clean_offsets import clean_offsets
 
 
 class Bags(NamedTuple):
@@ -87,7 +88,7 @@ def flatten(ids: jax.Array, offsets: jax.Array | None, weights: jax.Array | None
     if offsets is None:
         offsets = bags.even_offsets(math.prod(ids.shape[:-1]), ids.shape[-1])
     else:
-        given, offsets = offsets, jax.lax.cummax(jnp.clip(offsets, 0, ids.size))
+        given, offsets = offsets, clean_offsets(offsets, ids.size)
         if not jax.export.is_symbolic_dim(ids.size):
             _checks.report_to_checkify(jnp.where(given < offsets, -1, given), ids.size + 1)
     if ids.size == 0:

@@ -6,12 +6,12 @@ raise an error and give NumPy arrays. Traced ones that are wrong become padding.
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jsparse import _checks
 from jsparse._primitives.axes import replicated
+from jsparse._primitives.clean_offsets import clean_offsets
 
 Shape = tuple[int, int]
 
@@ -93,7 +93,7 @@ def compressed_rows(op: str, indptr: Any, indices: Any, grid: Shape) -> tuple[An
             return indptr.astype(np.int32), np.concatenate([used.astype(np.int32), padding])
 
     given = _checks.saturate_to_int32(indptr)
-    indptr = jax.lax.cummax(jnp.clip(given, 0, capacity))
+    indptr = clean_offsets(given, capacity)
     _checks.report_to_checkify(jnp.where(given < indptr, -1, given), capacity + 1)
     indices = _checks.saturate_to_int32(_at_least_one_slot(indices))
     slots = jnp.arange(len(indices), dtype=jnp.int32)
