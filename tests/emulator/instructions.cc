@@ -3,6 +3,7 @@
 #include <bit>
 #include <cmath>
 
+#include "emulator/counters.h"
 #include "emulator/scheduler.h"
 
 namespace emulator {
@@ -63,6 +64,7 @@ void load_matrices(uint32_t (&words)[4], unsigned offset, bool transpose) {
 }
 
 void mma(MmaType type, float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  ++counts.mma;
   const auto& lanes = exchange(WarpOp::kMma, kWholeWarp, {a[0], a[1], a[2], a[3], b0, b1});
   // Group g holds rows g and g + 8 of a, and row g of b. Its members take turns along the depth.
   for (int i = 0; i < 4; ++i) {
@@ -77,6 +79,7 @@ void mma(MmaType type, float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, ui
 }
 
 float from_float16(uint16_t bits) {
+  ++counts.float16_conversions;
   const uint32_t sign = uint32_t{bits} >> 15 << 31, rest = uint32_t{bits & 0x7fffu} << 13;
   if ((bits & 0x7c00) == 0x7c00) return std::bit_cast<float>(sign | 0x7f800000 | rest);
   return std::bit_cast<float>(sign | rest) * 0x1p112f;  // the difference of the exponents' biases

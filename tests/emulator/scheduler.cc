@@ -13,6 +13,7 @@
 #include <random>
 #include <vector>
 
+#include "emulator/counters.h"
 #include "emulator/fiber.h"
 
 GridPosition threadIdx, blockIdx, blockDim, gridDim;
@@ -210,6 +211,7 @@ const std::array<Payload, kLanes>& exchange(WarpOp op, uint32_t mask, const Payl
 }
 
 void start_copy(Copy copy) {
+  ++counts.async_copies;
   if (self->copies_started - self->copies_taken == kMaxCopies) fail("too many copies in flight");
   self->copies[self->copies_started++ % kMaxCopies] = {copy, self->groups};
 }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/export.h"
+#include "emulator/counters.h"
 #include "emulator/recording.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -120,6 +121,8 @@ XLA_FFI_Handler* target(size_t index, std::index_sequence<kIndex...>) {
 }
 
 }  // namespace
+
+JSPARSE_EXPORT void jsparse_take_counts(Counts* taken) { *taken = std::exchange(counts, {}); }
 
 JSPARSE_EXPORT XLA_FFI_Handler* jsparse_emulate(const char* name, XLA_FFI_Handler* handler) {
   ops.push_back({name, handler});

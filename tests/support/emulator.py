@@ -30,3 +30,16 @@ def on_the_cpu_client(name, path):
 
 def load():
     return on_the_cpu_client("emulator", built(_LIBRARY))
+
+
+class Counts(ctypes.Structure):
+    """Executed instructions, as in emulator/counters.h."""
+
+    _fields_ = tuple((n, ctypes.c_uint64) for n in ("mma", "async_copies", "float16_conversions"))
+
+
+def take_counts():
+    """What has been executed since the last call. Wait for any results first."""
+    counts = Counts()
+    ctypes.CDLL(str(built(_LIBRARY))).jsparse_take_counts(ctypes.byref(counts))
+    return counts
