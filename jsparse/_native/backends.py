@@ -108,7 +108,7 @@ class Kernel(NamedTuple):
         return list(lowering(ctx, *operands, **attributes))[len(scratch) :]
 
 
-def _in_automatic_mode(function: Callable[..., Any], avals_out: Sequence[Any]) -> Any:
+def in_automatic_mode(function: Callable[..., Any], avals_out: Sequence[Any]) -> Any:
     """Lets `function` index and reshape freely when the mesh has explicit axes."""
     shardings = [aval.sharding for aval in avals_out]
     if not shardings[0].mesh.explicit_axes:
@@ -148,7 +148,7 @@ def register_lowerings(
         library = _library(backend, platform) if platform and supports(*ctx.avals_in) else None
         if library and op in library.targets:
             return native(Kernel(library, op), ctx, *operands, **params)
-        function = _in_automatic_mode(functools.partial(portable, **params), ctx.avals_out)
+        function = in_automatic_mode(functools.partial(portable, **params), ctx.avals_out)
         return mlir.lower_fun(function, primitive.multiple_results)(ctx, *operands)
 
     for platform in (None, *DEFAULTS):

@@ -39,6 +39,11 @@ class Library:
     # Set if its handlers take scratch memory as their first result.
     scratch: Scratch | None = dataclasses.field(default=None, compare=False, repr=False)
 
+    @property
+    def skips_closed_slots(self) -> bool:
+        """Whether a negative index saves spmm its arithmetic. The CUDA kernels multiply zeros."""
+        return self.scratch is None
+
 
 def find(name: str) -> Path:
     """The file of the library `name`."""

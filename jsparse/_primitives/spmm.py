@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
 from jsparse._native.backends import Kernel, register_lowerings
-from jsparse._primitives import axes, chunks, products
+from jsparse._primitives import axes, chunks, open_slots, products
 from jsparse._primitives.index import INDEX_ARITY, Index, coordinates, reopen
 from jsparse._primitives.products import bind_sddmm, bind_spmm, split_operands, spmm_p
 from jsparse._primitives.stencil import StencilRuns
@@ -161,11 +161,15 @@ def _native(
         convert = mlir.lower_fun(lambda v: v.astype(x_aval.dtype), multiple_results=False)
         (values,) = convert(ctx.replace(avals_in=[values_aval], avals_out=[rounded]), values)
         values_aval = rounded
+    matrix = [*_walked(index, transpose), values]
+    matrix_avals = [*_walked(index_avals, transpose), values_aval]
+    if gated and not kernel.library.skips_closed_slots:
+        matrix, matrix_avals = open_slots.lower_compaction(ctx, matrix, matrix_avals, transpose)
     hints = stencil_runs.arrays if stencil_runs and not transpose else ()
     return kernel.emit(
         ctx,
-        [*_walked(index, transpose), values, x, *map(mlir.ir_constant, hints)],
-        [*_walked(index_avals, transpose), values_aval, x_aval, *map(jax.typeof, hints)],
+        [*matrix, x, *map(mlir.ir_constant, hints)],
+        [*matrix_avals, x_aval, *map(jax.typeof, hints)],
         transpose=transpose,
         allow_tf32=products.allows_tf32(precision),
         **layouts,

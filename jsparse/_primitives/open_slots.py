@@ -1,0 +1,65 @@
+"""Moves a gated matrix's open slots to the front, for kernels that would multiply closed ones.
+
+The capacity stays as it is. What is left over lies past `indptr[-1]`, where no kernel works.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import mlir
+
+from jsparse._native.backends import in_automatic_mode
+from jsparse._primitives import axes
+
+
+def _open_order(indptr: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The `indptr` of the open slots alone, and where each of them was. The rest name slot 0."""
+    capacity = indices.shape[0]
+    is_open, places = indices >= 0, jnp.arange(capacity, dtype=jnp.int32)
+    open_before = jnp.pad(jnp.cumsum(is_open, dtype=jnp.int32), (1, 0))
+    # Closed slots are dropped at places of their own, so that the scatter has no conflicts.
+    targets = jnp.where(is_open, open_before[:-1], -1 - places)
+    order = jnp.zeros(capacity, jnp.int32).at[targets]
+    return (
+        open_before[jnp.clip(indptr, 0, capacity)],
+        order.set(places, mode="drop", unique_indices=True, wrap_negative_indices=False),
+    )
+
+
+def _compact(indptr: jax.Array, *per_slot: jax.Array, ranks: Sequence[int]) -> tuple[Any, ...]:
+    # The barrier stops XLA from folding this, slowly, when the gates are constants.
+    indptr, indices = jax.lax.optimization_barrier((indptr, per_slot[0]))
+    indptr, order = axes.map_batch_axes(_open_order, (indptr, indices), (1, 1))
+    return indptr, *(
+        axes.map_batch_axes(lambda array, order: array[order], (array, order), (rank, 1))
+        for array, rank in zip(per_slot, ranks, strict=True)
+    )
+
+
+def lower_compaction(
+    ctx: mlir.LoweringRuleContext, operands: Sequence[Any], avals: Sequence[Any], transpose: bool
+) -> tuple[list[Any], list[Any]]:
+    """Takes and returns spmm's indptr, indices, slots and values, and their abstract values.
+
+    A transposed product finds its values through the slots, so they stay where they are. A plain
+    one does not read the slots, so its values have to move.
+    """
+    moved, rank = (2, 1) if transpose else (3, 3)
+    positions = (0, 1, moved)
+    avals_in = [avals[i] for i in positions]
+    batch = axes.broadcast_batch("spmm", avals_in, (1, 1, rank))
+    shapes = [*map(axes.axes_of, avals[:2]), batch + axes.axes_of(avals[moved])[-rank:]]
+    avals_out = [
+        axes.result_aval(avals_in, shape, aval.dtype)
+        for shape, aval in zip(shapes, avals_in, strict=True)
+    ]
+    compact = in_automatic_mode(lambda *arrays: _compact(*arrays, ranks=(1, rank)), avals_out)
+    results = mlir.lower_fun(compact)(
+        ctx.replace(avals_in=avals_in, avals_out=avals_out), *(operands[i] for i in positions)
+    )
+    operands, avals = list(operands), list(avals)
+    for position, result, aval in zip(positions, results, avals_out, strict=True):
+        operands[position], avals[position] = result, aval
+    return operands, avals
