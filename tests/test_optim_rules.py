@@ -87,6 +87,24 @@ class RuleTest(base.TestCase):
         opt = optim.adagrad(1.0, eps=0, row_wise=True)
         self.assert_equal(opt.step(TABLE, RowSparse([1], 0 * TABLE[:1]), opt.init(TABLE))[0], TABLE)
 
+    def test_weight_decay_has_a_derivative_at_zero(self):
+        def first(weight_decay):
+            opt, w = optim.sgd(1.0, weight_decay=weight_decay), jnp.array([3, -np.inf])
+            return opt.step(w, jnp.zeros(2), opt.init(w))[0][0]
+
+        self.assertEqual(jax.jit(jax.grad(first))(0.0), -3)
+
+    def test_float16_accumulator_is_never_rounded_to_zero(self):
+        zeros, grad = np.zeros(99, np.float16), np.full(99, 1e-5, np.float32)
+        new = optim.adagrad_update(zeros, zeros, grad, 0.1, key=jax.random.key(0))
+        self.assert_equal(new.accumulator, np.full(99, 2.0**-24))
+
+    def test_a_negative_count_is_no_count(self):
+        new = optim.adagrad_update(
+            [4.0], [5.0], [0.0], 3, weight_decay=0.5, counter_halflife=2, count=-1
+        )
+        self.assert_close(new.update, np.array([-2]))
+
     @parameterized.product(row_wise=FLAG, sparse=FLAG)
     def test_bare_adagrad(self, row_wise, sparse):
         old, count = np.abs(normal(11, 1 if row_wise else 5)), np.float32(np.arange(11) % 3)

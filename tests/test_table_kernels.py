@@ -56,6 +56,30 @@ class TableKernelTest(base.TestCase):
                 tolerance = 1e-12 if dtype == "float64" else 2e-5
                 self.assert_close(got, expected, jnp.finfo(got.dtype).eps if half else tolerance)
 
+    @backends.on_each()
+    def test_a_coefficient_of_zero_ignores_infinity(self):
+        inf = np.inf
+        for opt, w, g, expected in (
+            (optim.sgd(1.0), [-inf, 1], [0, 1], [-inf, 0]),
+            (optim.sgd(1.0, momentum=0.5), [0, 1], [inf, 1], [-inf, 0]),
+            (optim.adagrad(1.0, eps=0, row_wise=True), [-inf, 1], [1, 1], [-inf, 0]),
+        ):
+            w, g = np.float32([w]), np.float32([g])
+            new, _ = jax.jit(opt.step)(w, RowSparse([0], g), opt.init(w))
+            np.testing.assert_array_equal(new, [expected])
+
+    @backends.on_each(row_wise=[False, True])
+    def test_float16_keeps_a_small_second_moment_positive(self, row_wise):
+        """The first row's is 1e-9. Stored as 0, it would let the second step move the row by 47."""
+        opt = optim.adam(1e-3, row_wise=row_wise, state_dtype=jnp.float16)
+        step, w, least = jax.jit(opt.step), np.zeros((2, 1), np.float32), 2.0**-24
+        state = opt.init(w)
+        for g in (1e-3, 0):
+            w, state = step(w, RowSparse([0, 1], np.float32([[g], [0]])), state)
+        self.assert_equal(state.second_moment.ravel(), [least, 0])
+        moves = 1e-3 / np.sqrt(least / 1e-3) + 9e-5 / 0.19 / np.sqrt(least / (1 - 0.999**2))
+        self.assert_close(w, np.array([[-1e-3 * moves], [0]]), 1e-3)
+
     @backends.on_each(dtype=["bfloat16", "float16"])
     def test_stochastic_rounding_draws_the_same_bits_as_the_dense_rule(self, dtype):
         """Every step is exact in float32, so only the rounding could differ."""

@@ -13,9 +13,17 @@
 
 namespace jsparse {
 
+// A coefficient of 0 switches its term off, even if x is infinite.
+template <class A, class V>
+JSPARSE_HOST_DEVICE V term(A coefficient, V x) {
+  return coefficient == 0 ? V{} : coefficient * x;
+}
+
 template <class A, class V>
 JSPARSE_HOST_DEVICE V next_second(const Coefficients<A>& c, V second, V square) {
-  return c.second_decay * second + c.second_gain * square;
+  const V next = term(c.second_decay, second) + c.second_gain * square;
+  const V least = next > 0 ? c.second_floor - V{} : next;
+  return next < least ? least : next;
 }
 
 template <class Columns, class A, class V>
@@ -35,13 +43,13 @@ class RowUpdate {
         second_(p.second.from(row * p.dim)),
         c_(c),
         rate_(c.learning_rate) {
-    if (p.row_count && p.row_count[row] != 0) c_.coupled_decay *= c.halflife / p.row_count[row];
+    if (p.row_count && p.row_count[row] > 0) c_.coupled_decay *= c.halflife / p.row_count[row];
   }
 
   // The gradient with its weight decay.
   template <class Columns, class V>
   JSPARSE_HOST_DEVICE V decayed(const Columns& columns, V gradient) const {
-    return gradient + c_.coupled_decay * columns.load(param_);
+    return gradient + term(c_.coupled_decay, columns.load(param_));
   }
 
   // For a row-wise second moment.
@@ -52,16 +60,16 @@ class RowUpdate {
     const V g = decayed_gradient, w = columns.load(param_);
     V direction = g, rate = rate_ - V{};
     if (first_) {
-      const V first = c_.first_decay * columns.load(first_) + c_.first_gain * g;
+      const V first = term(c_.first_decay, columns.load(first_)) + c_.first_gain * g;
       columns.store(first_, first);
-      direction = c_.first_weight * first + c_.gradient_weight * g;
+      direction = term(c_.first_weight, first) + term(c_.gradient_weight, g);
     }
     if (second_) {
       const V second = next_second(c_, columns.load(second_), g * g);
       columns.store(second_, second);
       rate = rate_for<Columns>(c_, second);
     }
-    columns.store(param_, w - (rate * direction + c_.decoupled_decay * w));
+    columns.store(param_, w - (rate * direction + term(c_.decoupled_decay, w)));
   }
 
  private:

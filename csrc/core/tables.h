@@ -29,7 +29,7 @@ struct Coefficients {
   A learning_rate, coupled_decay, decoupled_decay;
   A first_decay, first_gain, first_weight, gradient_weight;
   A second_decay, second_gain, second_weight, eps;
-  A halflife;
+  A halflife, second_floor;
 };
 
 // How an array is kept. It is chosen at run time: a branch is nothing beside a row's cache misses,

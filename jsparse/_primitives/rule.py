@@ -10,7 +10,7 @@ With w the parameter, g its gradient, and m and v the first and second moments:
     direction = first_weight * m + gradient_weight * g              or g, without m
     rate = learning_rate / (sqrt(second_weight * v) + eps)          or learning_rate, without v
 
-An optimizer is a choice of moments and coefficients.
+An optimizer is a choice of moments and coefficients. A positive v is at least `second_floor`.
 """
 
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from jsparse._primitives.products import accumulator_dtype
 
 
 class Coefficients(NamedTuple):
-    """Scalars, in the order in which the kernels read them."""
+    """Scalars, in the order in which the kernels read them. `second_floor` follows them there."""
 
     learning_rate: Any
     coupled_decay: Any = 0.0
@@ -68,6 +68,20 @@ def unless_zero(x: jax.Array, function: Any, otherwise: Any) -> jax.Array:
     return jnp.where(x == 0, otherwise, function(jnp.where(x == 0, 1, x)))
 
 
+def second_floor(second: jax.Array | None) -> float:
+    """The least positive second moment. Stored as 0, it would leave only eps to divide by.
+
+    The other dtypes reach as low as the one that the square is computed in.
+    """
+    is_narrow = second is not None and second.dtype == jnp.float16
+    return float(jnp.finfo(jnp.float16).smallest_subnormal) if is_narrow else 0.0
+
+
+def _term(coefficient: jax.Array, x: jax.Array) -> jax.Array:
+    """A coefficient of 0 switches its term off. It keeps its derivative where `x` is finite."""
+    return coefficient * jnp.where((coefficient == 0) & ~jnp.isfinite(x), 0, x)
+
+
 def apply(
     old: Variables, grad: jax.Array, coefficients: Coefficients, step: Any, noise: Any
 ) -> Result:
@@ -78,23 +92,26 @@ def apply(
 
     decay, last_seen = c.coupled_decay, old.last_seen
     if row_count is not None:
-        decay *= per_element(unless_zero(row_count, lambda n: c.halflife / n, 1), w)
+        counted = jnp.where(row_count > 0, row_count, 0)
+        decay *= per_element(unless_zero(counted, lambda n: c.halflife / n, 1), w)
     if last_seen is not None:
         idle = jnp.maximum(step - last_seen, 0).astype(wide)
         row_count = 1 + jnp.exp2(-idle / c.halflife) * row_count
         last_seen = jnp.maximum(last_seen, step)
-    direction = grad = grad.astype(wide) + decay * w
+    direction = grad = grad.astype(wide) + _term(decay, w)
 
     rate = c.learning_rate
     if first is not None:
-        first = c.first_decay * first + c.first_gain * grad
-        direction = c.first_weight * first + c.gradient_weight * grad
+        first = _term(c.first_decay, first) + c.first_gain * grad
+        direction = _term(c.first_weight, first) + _term(c.gradient_weight, grad)
     if second is not None:
         square = jnp.mean(grad * grad, tuple(range(second.ndim, w.ndim)))
-        second = c.second_decay * second + c.second_gain * square
+        second = _term(c.second_decay, second) + c.second_gain * square
+        if floor := second_floor(old.second):
+            second = jnp.where((second > 0) & (second < floor), floor, second)
         root = unless_zero(c.second_weight * second, jnp.sqrt, 0)
         rate = unless_zero(root + c.eps, lambda divisor: c.learning_rate / divisor, 0)
-    update = -(per_element(rate, w) * direction + c.decoupled_decay * w)
+    update = -(per_element(rate, w) * direction + _term(c.decoupled_decay, w))
 
     stored = [
         None if new is None else rounding.narrow(new, old[stream].dtype, noise, stream)

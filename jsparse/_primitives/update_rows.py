@@ -71,7 +71,8 @@ def update_rows(
     """
     wide = grad.values.dtype
     variables = map(_or_empty, old, (wide, wide, wide, wide, jnp.int32))
-    scalars = jnp.stack([jnp.asarray(value, wide) for value in coefficients])
+    numbers = (*coefficients, rule.second_floor(old.second))
+    scalars = jnp.stack([jnp.asarray(value, wide) for value in numbers])
     operands = axes.vary_together(*variables, *grad, scalars, step, _or_empty(seed, jnp.uint32))
     new = update_rows_p.bind(*operands, backend=current_backend())
     return Variables._make(map(_unless_empty, new))
@@ -97,7 +98,8 @@ def _plain(*operands: jax.Array) -> list[jax.Array]:
         return jax.vmap(_plain)(*operands)
     old, grad = arrays[:_VARIABLES], RowGradient(*arrays[_VARIABLES:])
     variables = Variables._make(map(_unless_empty, old))
-    new = plain_update(variables, grad, Coefficients(*scalars), step, _unless_empty(seed)).variables
+    coefficients = Coefficients(*scalars[:-1])
+    new = plain_update(variables, grad, coefficients, step, _unless_empty(seed)).variables
     return [before if after is None else after for before, after in zip(old, new, strict=True)]
 
 
