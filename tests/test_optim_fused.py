@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
+from jax.experimental import checkify
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
@@ -121,6 +122,24 @@ class TransformationTest(base.TestCase):
 
         arguments = tuple(map(np.float64, (TABLE, DY, np.nan_to_num(BAGS.weights), 0.1)))
         check_grads(step, arguments, 2 if backend == "native" else 1, eps=1e-6)
+
+    def test_checkify_accepts_duplicates_and_padding(self):
+        table, opt = np.float32([[1], [2], [4]]), optim.sgd(1.0, weight_decay=0.5)
+
+        def run(ids):
+            def total(table):
+                return opt.step(table, RowSparse(ids, ones), opt.init(table))[0].sum()
+
+            ones = jnp.ones((3, 1))
+            bare = optim.adagrad_update(table, 0 * table, RowSparse(ids, ones), 1.0)
+            return bare.param.ravel(), jax.grad(total)(table).ravel()
+
+        checked = jax.jit(checkify.checkify(run, checkify.index_checks))
+        for row in range(3):
+            error, results = checked(np.int32([row, -1, row]))
+            self.assertIsNone(error.get())
+            touched = np.arange(3) == row
+            self.assert_close(results, (table.ravel() - touched, 1 - touched / 2))
 
     def test_nested_vmap_shares_a_table(self):
         opt, values = optim.sgd(1.0), normal(2, 3, 1, 5)

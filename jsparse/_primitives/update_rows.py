@@ -40,23 +40,38 @@ class RowGradient(NamedTuple):
         return bags.pool(self.values, self.sources, self.starts, self.weights)
 
 
+def _with_spare_rows(ids: jax.Array, live: jax.Array) -> jax.Array:
+    """`ids`, with distinct untouched rows for its padding. There are no more ids than rows.
+
+    JAX differentiates a scatter cheaply only if its rows are distinct, and checkify reports any
+    that is out of range.
+    """
+    size = len(ids)
+    taken = jnp.zeros(size + 1, bool).at[jnp.where(live, jnp.minimum(ids, size), size)].set(True)
+    spare = jnp.argsort(taken[:size], stable=True).astype(ids.dtype)
+    return jnp.where(live, ids, spare[jnp.maximum(jnp.cumsum(~live) - 1, 0)])
+
+
 def plain_update(
     old: Variables, grad: RowGradient, coefficients: Coefficients, step: Any, seed: Any
 ) -> rule.Result:
     """Gathers, updates and scatters. The rate and the update are those of `grad.row_ids`."""
     ids, (rows, dim) = grad.row_ids, old.param.shape
     live = (ids >= 0) & (ids < rows)
-    # Padding goes to distinct rows past the end: JAX differentiates only such scatters cheaply.
-    targets = jnp.where(live, ids.astype(jnp.uint32), rows + jnp.arange(len(ids), dtype=jnp.uint32))
+    targets = _with_spare_rows(ids, live)
+
+    def where_live(part: jax.Array, otherwise: Any = 0) -> jax.Array:
+        return jnp.where(rule.per_element(live, part), part, otherwise)
+
     noise = None
     if seed is not None:
         noise = rounding.element_noise(seed, ids[:, None], jnp.arange(dim)[None, :])
-    touched = jax.tree.map(lambda array: array.at[targets].get(mode="fill", fill_value=0), old)
-    result = rule.apply(touched, grad.sums(), coefficients, step, noise)
+    before = jax.tree.map(lambda array: array.at[targets].get(mode="fill", fill_value=0), old)
+    result = rule.apply(jax.tree.map(where_live, before), grad.sums(), coefficients, step, noise)
     new = jax.tree.map(
         lambda array, part: array.at[targets].set(part, mode="drop", unique_indices=True),
         old,
-        result.variables,
+        jax.tree.map(where_live, result.variables, before),
     )
     return result._replace(variables=new)
 
