@@ -73,6 +73,20 @@ class InPlaceTest(base.TestCase):
         opt = optim.adam(0.1, state_dtype=jnp.bfloat16)
         self.assertFalse(self.wastes_a_pass(self.trace(opt, by_bag, scan=scan, dtype="bfloat16")))
 
+    @parameterized.parameters(
+        ("float32", "float32", (8,)), ("bfloat16", "float32", ()), ("bfloat16", "bfloat16", (8,))
+    )
+    def test_nor_does_the_bare_rule(self, dtype, state_dtype, state_row):
+        def step(variables, ids, values):
+            return optim.adagrad_update(*variables, RowSparse(ids, values), 0.1, weight_decay=0.1)
+
+        table = jax.ShapeDtypeStruct((self.ROWS, 8), dtype)
+        variables = table, jax.ShapeDtypeStruct((self.ROWS, *state_row), state_dtype)
+        traced = jax.jit(step, donate_argnums=0).trace(variables, np.arange(16), normal(16, 8))
+        self.assertLess(
+            traced.lower().compile().memory_analysis().temp_size_in_bytes, self.ROWS / 2
+        )
+
     def test_a_copy_would_be_noticed(self):
         self.assertTrue(self.wastes_a_pass(self.trace(optim.sgd(0.1), by_bag, donate=())))
 

@@ -124,6 +124,15 @@ class RuleTest(base.TestCase):
         expected = TABLE - rate * grad, accumulator.squeeze(), rate.squeeze(), -rate * grad
         self.assert_close([*new[:2], *parts], expected)
 
+    def test_bare_adagrad_in_bfloat16(self):
+        """Row 1 has g = 2 + 0.5 * 4 / 2 * 2 = 4, and so h = 25."""
+        table, old = jnp.bfloat16([[1], [2], [4]]), jnp.bfloat16([9, 9, 9])
+        grad = RowSparse([1, -1, 1], np.ones((3, 1), np.float32))
+        new = optim.adagrad_update(
+            table, old, grad, 2.5, weight_decay=0.5, counter_halflife=4, count=2
+        )
+        self.assert_equal([new.param.ravel(), new.accumulator], [[1, 0, 4], [9, 25, 9]])
+
 
 class RoundingTest(base.TestCase):
     @parameterized.parameters(

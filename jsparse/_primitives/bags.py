@@ -27,7 +27,7 @@ def _product(
     x: jax.Array, ids: jax.Array, offsets: jax.Array, weights: jax.Array, rows: int, transpose: bool
 ) -> jax.Array:
     # The order by table row costs the whole table. Only a transposed product, whose result is as
-    # large, reads it; everywhere else it is dead code.
+    # large, reads it. Elsewhere jit drops it, so callers must be jitted: eagerly, it would run.
     row_offsets, slots = group(in_bags(ids, offsets), rows)
     return bind_spmm(
         Index(offsets, ids, row_offsets, slot_rows(offsets, ids.size)[slots], slots),

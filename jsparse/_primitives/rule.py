@@ -56,6 +56,7 @@ class Result(NamedTuple):
     variables: Variables
     rate: jax.Array
     update: jax.Array
+    decayed_gradient: jax.Array
 
 
 def per_element(array: jax.Array, like: jax.Array) -> jax.Array:
@@ -117,4 +118,4 @@ def apply(
         None if new is None else rounding.narrow(new, old[stream].dtype, noise, stream)
         for stream, new in enumerate((w + update, first, second, row_count))
     ]
-    return Result(Variables._make([*stored, last_seen]), rate, update)
+    return Result(Variables._make([*stored, last_seen]), rate, update, grad)

@@ -11,7 +11,7 @@ from jsparse._formats.row_sparse import RowSparse
 from jsparse._primitives import rule
 from jsparse._primitives.products import accumulator_dtype
 from jsparse._primitives.rule import Coefficients, Variables
-from jsparse._primitives.update_rows import plain_update
+from jsparse._primitives.update_rows import RowGradient, plain_update, update_rows
 from jsparse._settings import as_key, as_number, as_schedule
 from jsparse.optim import _leaves
 from jsparse.optim._optimizer import Field, Optimizer, build, seed_for
@@ -113,7 +113,7 @@ def adagrad_update(
 ) -> AdagradUpdate:
     """One step of `adagrad` on one array, with its intermediate values.
 
-    It is plain JAX. To train a table, `adagrad(...).step` is several times faster.
+    To train a table, `adagrad(...).step` is several times faster.
 
     Args:
       param: an array.
@@ -168,9 +168,24 @@ def adagrad_update(
 @functools.partial(jax.jit, inline=True)
 def _bare_update(old: Variables, grad: Any, coefficients: Coefficients, seed: Any) -> AdagradUpdate:
     if not isinstance(grad, RowSparse):
-        new, rate, update = _leaves.dense_update(old, grad, coefficients, None, seed, axes=1)
+        new, rate, update, _ = _leaves.dense_update(old, grad, coefficients, None, seed, axes=1)
         return AdagradUpdate(new.param, new.second, rate, update)
     by_row = grad._by_row(len(old.param), accumulator_dtype(old.param.dtype))
-    new, rate, update = plain_update(old, by_row, coefficients, None, seed)
+    new, rate, update, decayed = plain_update(old, by_row, coefficients, None, seed)
+    dtypes = old.param.dtype, old.second.dtype
+    if jnp.bfloat16 in dtypes and max(dtype.itemsize for dtype in dtypes) <= 4 and old.param.size:
+        # Depending on the rate makes XLA read the old rows first, rather than copy the arrays.
+        decayed = jnp.where(jnp.isnan(rule.per_element(rate, decayed)), jnp.nan, decayed)
+        new = _fused(old, by_row.row_ids, decayed, coefficients, seed)
     parts = (RowSparse(by_row.row_ids, rule.per_element(part, update)) for part in (rate, update))
     return AdagradUpdate(new.param, new.second, *parts)
+
+
+def _fused(
+    old: Variables, row_ids: jax.Array, decayed: jax.Array, coefficients: Coefficients, seed: Any
+) -> Variables:
+    """For bfloat16, into which XLA scatters by way of a float32 copy of the whole array."""
+    starts = jnp.arange(len(row_ids) + 1, dtype=jnp.int32)
+    grad = RowGradient(row_ids, starts, starts[:-1], jnp.ones(len(row_ids), decayed.dtype), decayed)
+    old, coefficients = old._replace(row_count=None), coefficients._replace(coupled_decay=0.0)
+    return update_rows(old, grad, coefficients, jnp.int32(0), seed)
