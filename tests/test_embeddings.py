@@ -195,6 +195,11 @@ class EdgeCaseTest(base.TestCase):
         with self.assertRaisesRegex(kind, f"embedding_bag: .*{message}"):
             embedding_bag(table, ids, offsets, **options)
 
+    def test_concrete_id_must_fit_32_bits_with_traced_offsets(self):
+        with self.assertRaisesRegex(ValueError, r"ids\[0\] is 4294967297"):
+            jax.jit(lambda o: embedding_bag(T, np.array([2**32 + 1, 7]), o))(np.int32([0, 2]))
+        self.assert_equal(jax.jit(lambda o: embedding_bag(T, [1, 7], o))(np.int32([0, 1])), [[2]])
+
     def test_too_many_rows(self):
         with self.assertRaisesRegex(ValueError, "gather_rows: 2147483648 rows do not fit"):
             jax.eval_shape(lambda t: gather_rows(t, [0]), jax.ShapeDtypeStruct((2**31, 1), "f"))
@@ -239,6 +244,25 @@ class SparseGradientTest(base.TestCase):
         sparse, dense = zip(*self.forms(), strict=True)
         results = jax.jit(lambda terms: [g.to_dense(11) for g in combinations(terms)])(sparse)
         self.assert_close(results, combinations(dense))
+
+    def test_eager_sum_that_starts_with_no_bags(self):
+        for empty in (RowSparse([], T[:0]), RowSparse([2, 2], T[:0], [0])):
+            self.assert_equal((empty + RowSparse([1], T[:1])).to_dense(3), [[0], [1], [0]])
+
+    def test_concrete_ids_of_a_sum_are_checked_under_jit(self):
+        def total(values, rows):
+            return (RowSparse([3], values) + RowSparse([0, 1, 9], values, [0, 2])).to_dense(rows)
+
+        total = jax.jit(total, static_argnums=1)
+        self.assert_equal(total(T[:1], 4), [[1], [1], [0], [1]])
+        with self.assertRaisesRegex(ValueError, r"ids\[0\] is 3, outside"):
+            total(T[:1], 3)
+
+    def test_norm_without_a_table_assumes_no_bound(self):
+        norms = jax.vmap(lambda ids: optim.global_norm(RowSparse(ids, np.float32([[3], [4]]))))
+        ids = np.int32([[0, 1], [1, 1]])
+        self.assert_close(norms(ids), np.array([5, 7]))
+        self.assertNotRegex(str(jax.make_jaxpr(norms)(ids)), r"\[\d{9}")
 
     def test_clipping_counts_every_kind_of_leaf(self):
         (first, first_dense), *_, (second, second_dense) = self.forms()

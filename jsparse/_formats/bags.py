@@ -35,6 +35,10 @@ def checked(op: str, ids: Any, offsets: Any, rows: int | None) -> tuple[Any, Any
         offsets = _checks.as_indices(op, "offsets", offsets)
         _check_offsets(op, offsets, ids)
 
+    if _checks.is_traced(offsets) and not _checks.is_traced(ids):
+        # Any id may turn out to be in no bag, so only those that no table could have are refused.
+        hint = "An id must fit 32 bits."
+        _checks.check_range(op, "ids", ids, _checks.INT32_MAX + 1, hint, low=-_checks.INT32_MAX - 1)
     if not _checks.is_traced(ids, offsets):
         used = np.atleast_1d(ids) if offsets is None else ids[: offsets[-1]]
         hint = "An id is a row of the table, or -1 for padding."

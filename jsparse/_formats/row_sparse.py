@@ -88,7 +88,15 @@ class RowSparse:
             raise ValueError(
                 f"+: the rows differ in length: {self!r} and {other!r}. Add gradients of one table."
             )
-        return _concatenate(self, other)
+        total = _concatenate(self, other)
+        indices = self.ids, self.offsets, other.ids, other.offsets
+        if _checks.is_traced(total.ids) and not _checks.is_traced(*indices):
+            # Concrete ids stay so inside a trace, to be checked against their table.
+            with jax.ensure_compile_time_eval():
+                bare = _concatenate(self._without_floats(), other._without_floats())
+            total.ids = bare.ids
+            total.offsets = bare.offsets
+        return total
 
     __radd__ = __add__
 
@@ -120,6 +128,10 @@ class RowSparse:
     def _with_values(self, values: jax.Array) -> Self:
         leaves = (self.ids, values, self.offsets, self.weights, self._mean_bags)
         return self.tree_unflatten(self.mode, leaves)
+
+    def _without_floats(self) -> Self:
+        values = np.zeros((*self.values.shape[:-1], 0), np.float32)
+        return self.tree_unflatten("sum", (self.ids, values, self.offsets, None, None))
 
     def _check(self, op: str, rows: int | None = None) -> None:
         """Unflattening checks nothing: `vmap` returns stacks, and `tree.map` reaches the ids."""
@@ -225,8 +237,9 @@ def _concatenate(*terms: RowSparse) -> RowSparse:
     if all(term._has_value_per_id() for term in terms) and len(ids) == len(values):
         return RowSparse.tree_unflatten("sum", (ids, values, None, weights, None))
 
-    # The first term's last bag runs on to the second's first, over nothing but padding.
-    offsets = jnp.concatenate([first.offsets[:-1], second.offsets + len(first.ids)])
+    # The first term's last bag runs on to the second's first, over nothing but padding. If it has
+    # no bags, the second's first takes that padding in.
+    offsets = jnp.concatenate([first.offsets[:-1], second.offsets + len(first.ids)]).at[0].set(0)
     mode = "mean" if any(term.mode == "mean" for term in terms) else "sum"
     mean_bags = None
     if any(term.mode != mode or term._mean_bags is not None for term in terms):

@@ -79,9 +79,9 @@ def _norm(op: str, grads: Any, params: Any) -> jax.Array:
 
 def _sum_of_squares(op: str, leaf: Any, table: Any) -> Any:
     if isinstance(leaf, RowSparse):
-        rows = _checks.INT32_MAX - 1 if table is None else table.shape[0]
+        rows = None if table is None else table.shape[0]
         leaf._check(op, rows)
-        return _sum_of_row_squares(leaf, rows)
+        return _sum_of_row_squares(leaf, _checks.INT32_MAX - 1 if rows is None else rows)
     if (array := _leaves.trainable(f"{op}: a gradient", leaf)) is None:
         return 0
     # A gradient from `allow_int` has float0 for its indices, and zeros in its padding already.
