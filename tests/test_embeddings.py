@@ -236,6 +236,12 @@ class SparseGradientTest(base.TestCase):
             dense = tables.pool(TABLE, tables.Bags(ids, offsets, weights), mode, values)[1]
             yield RowSparse(*arguments, weights=weights, mode=mode), dense
 
+    def test_gather_rows_leaves_out_ids_after_the_last_bag(self):
+        for gather in (gather_rows, jax.jit(gather_rows)):
+            found = gather(T, np.int32([1, 2, 0, 7]), np.int32([0, 2]))
+            expected = [[2], [4], [0]], [0, 1, -1, -1], [1, 2, -1]
+            self.assert_close(found, list(map(np.array, expected)), 0)
+
     def test_sums_of_every_form(self):
         def combinations(terms):
             pairs = [a - 2 * b for a, b in itertools.combinations(terms, 2)]

@@ -63,7 +63,9 @@ def embedding_bag(
     return _pool(table, ids, offsets, weights, mode=mode)
 
 
-def gather_rows(table: Any, ids: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+def gather_rows(
+    table: Any, ids: Any, offsets: Any = None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Copies out the distinct rows that `ids` name, as a small table to differentiate.
 
     Use `(rows, local_ids)` in place of `(table, ids)`. If `jax.grad` gives `rows` the gradient `g`,
@@ -72,6 +74,8 @@ def gather_rows(table: Any, ids: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
     Args:
       table: [rows, dim].
       ids: integers of any shape, as for `embedding_bag`.
+      offsets: the lookup's, if it has any. Ids past the last bag are then padding. Otherwise their
+        rows are gathered too, and an optimizer gives them weight decay and momentum.
 
     Returns:
       `rows` [capacity, dim], with zeros after the distinct rows; `local_ids`, shaped like `ids`,
@@ -85,8 +89,7 @@ def gather_rows(table: Any, ids: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
       [1. 4. 0.] [1 0 1] [ 0  2 -1]
     """
     table = _as_table("gather_rows", table)
-    ids, _ = given_bags.as_bags("gather_rows", ids, None, table.shape[0])
-    return _gather(table, ids)
+    return _gather(table, *given_bags.as_bags("gather_rows", ids, offsets, table.shape[0]))
 
 
 def _as_table(op: str, table: Any) -> jax.Array:
@@ -106,7 +109,11 @@ def _distinct_ids(ids: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
 
 
 @functools.partial(jax.jit, inline=True)
-def _gather(table: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _gather(
+    table: jax.Array, ids: jax.Array, offsets: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    if offsets is not None:
+        ids = bags.in_bags(ids, given_bags.flatten(ids, offsets, None).offsets)
     row_ids, local_ids = _distinct_ids(ids, table.shape[0])
     return bags.take(table, row_ids), local_ids, row_ids
 
