@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
+from jax.experimental import checkify
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
@@ -72,6 +73,20 @@ class InPlaceTest(base.TestCase):
         opt = optim.adam(0.1, state_dtype=jnp.bfloat16)
         self.assertFalse(self.wastes_a_pass(self.trace(opt, by_bag, scan=scan, dtype="bfloat16")))
 
+    @parameterized.parameters(
+        ("float32", "float32", (8,)), ("bfloat16", "float32", ()), ("bfloat16", "bfloat16", (8,))
+    )
+    def test_nor_does_the_bare_rule(self, dtype, state_dtype, state_row):
+        def step(variables, ids, values):
+            return optim.adagrad_update(*variables, RowSparse(ids, values), 0.1, weight_decay=0.1)
+
+        table = jax.ShapeDtypeStruct((self.ROWS, 8), dtype)
+        variables = table, jax.ShapeDtypeStruct((self.ROWS, *state_row), state_dtype)
+        traced = jax.jit(step, donate_argnums=0).trace(variables, np.arange(16), normal(16, 8))
+        self.assertLess(
+            traced.lower().compile().memory_analysis().temp_size_in_bytes, self.ROWS / 2
+        )
+
     def test_a_copy_would_be_noticed(self):
         self.assertTrue(self.wastes_a_pass(self.trace(optim.sgd(0.1), by_bag, donate=())))
 
@@ -121,6 +136,24 @@ class TransformationTest(base.TestCase):
 
         arguments = tuple(map(np.float64, (TABLE, DY, np.nan_to_num(BAGS.weights), 0.1)))
         check_grads(step, arguments, 2 if backend == "native" else 1, eps=1e-6)
+
+    def test_checkify_accepts_duplicates_and_padding(self):
+        table, opt = np.float32([[1], [2], [4]]), optim.sgd(1.0, weight_decay=0.5)
+
+        def run(ids):
+            def total(table):
+                return opt.step(table, RowSparse(ids, ones), opt.init(table))[0].sum()
+
+            ones = jnp.ones((3, 1))
+            bare = optim.adagrad_update(table, 0 * table, RowSparse(ids, ones), 1.0)
+            return bare.param.ravel(), jax.grad(total)(table).ravel()
+
+        checked = jax.jit(checkify.checkify(run, checkify.index_checks))
+        for row in range(3):
+            error, results = checked(np.int32([row, -1, row]))
+            self.assertIsNone(error.get())
+            touched = np.arange(3) == row
+            self.assert_close(results, (table.ravel() - touched, 1 - touched / 2))
 
     def test_nested_vmap_shares_a_table(self):
         opt, values = optim.sgd(1.0), normal(2, 3, 1, 5)
