@@ -1,5 +1,6 @@
 """Carries an optimizer's state along when a matrix's entries change slots."""
 
+import math
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jsparse import _checks
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.slots import per_slot
 from jsparse._ops.arguments import as_dense
+from jsparse.pruning._owners import Owner, is_leaf, owners
 
 
 def remap(slots: Any, source: Any, *, fill: Any = 0) -> jax.Array:
@@ -54,8 +56,9 @@ def _remap(op: str, slots: Any, source: Any, fill: Any) -> jax.Array:
 def remap_state(state: Any, sources: Any, params: Any, *, fill: Any = None) -> Any:
     """Applies `remap` throughout the state of an optimizer: one of ours, or of optax.
 
-    A leaf of `state` belongs to the parameter whose path in `params` its own path ends with.
-    Scalars, such as step counts, and the state of other parameters are left alone.
+    It moves the changed matrices' leaves in each subtree of `state` that is shaped like `params`.
+    Scalars, such as step counts, and the state of other parameters are left alone. Any other
+    array is an error, since it might hold something for each slot.
 
     Args:
       state: any pytree that holds trees shaped like `params`.
@@ -77,6 +80,7 @@ def remap_state(state: Any, sources: Any, params: Any, *, fill: Any = None) -> A
       [0. 4.]
     """
     op = "remap_state"
+    found = owners(state, params)
     params, sources, leaves = _by_path(params), _by_path(sources), _by_path(state)
     for path, source in sources.items():
         _check_source(f"{op}: sources{keystr(path)}", source, params.get(path))
@@ -84,28 +88,55 @@ def remap_state(state: Any, sources: Any, params: Any, *, fill: Any = None) -> A
     if fills.keys() != leaves.keys():
         raise ValueError(f"{op}: fill must have the structure of state. Pass opt.init(params).")
 
-    def moved(path: Any, leaf: Any) -> Any:
-        owner = next((path[i:] for i in range(len(path) + 1) if path[i:] in params), None)
-        if owner not in sources:
+    def moved(path: Any, leaf: Any, owner: Owner | None) -> Any:
+        where, array = f"{op}: state{keystr(path)}", _values(leaf)
+        if owner is None:
+            if sources and not _is_scalar_or_key(array):
+                raise ValueError(
+                    f"{where} is {_checks.describe(array)}, but is in no tree shaped like params, "
+                    "so its slots are unknown. Pass the params that this state was made for (for "
+                    "lookahead, params.fast), or pass only a part of the state and move the rest "
+                    "with remap."
+                )
             return leaf
-        where, param = f"{op}: state{keystr(path)}", params[owner]
-        array, shape = _values(leaf), jnp.shape(_values(param))
-        if np.ndim(array) == 0 or (np.size(array) == 1 and shape[0] > 1):
+        if owner.path not in sources:
             return leaf
-        if np.shape(array)[1:] not in (shape[1:], ()):
+        param, parts = params[owner.path], jax.tree.leaves(array)
+        shape = jnp.shape(_values(param))
+        if not parts:  # masked out, but its pattern is part of the state's structure
+            return jax.tree.map(lambda _: array, param)
+        is_nested = owner.is_nested or parts[0] is not array
+        if all(np.ndim(x) == 0 or (np.size(x) == 1 and shape[0] > 1) for x in parts):
+            return leaf
+        if is_nested or not _has_slots(array, shape, may_be_flat=not owner.path):
             raise ValueError(
-                f"{where} is {_checks.describe(array)}, which does not have a number or a block "
-                f"for each slot of values {shape}. Move this state with remap, or reset it."
+                f"{where} is {'nested state, ' * is_nested}{_checks.describe(parts[0])}, which is "
+                f"not known to have a number or a block for each slot of values {shape}. Move this "
+                "state with remap, or reset it."
             )
-        array = _remap(where, array, sources[owner], _values(fills[path]))
+        array = _remap(where, array, sources[owner.path], _values(fills[path]))
         if not isinstance(leaf, SparseMatrix):
             return array
         if not isinstance(param, SparseMatrix):
             raise TypeError(f"{where} is a matrix, so params must hold the new matrix too.")
         return param.with_values(array)
 
-    structure = jax.tree.structure(state, is_leaf=_is_matrix)
-    return jax.tree.unflatten(structure, [moved(path, leaf) for path, leaf in leaves.items()])
+    structure = jax.tree.structure(state, is_leaf=is_leaf)
+    return jax.tree.unflatten(structure, map(moved, leaves, leaves.values(), found))
+
+
+def _is_scalar_or_key(array: Any) -> bool:
+    return np.ndim(array) == 0 or (np.shape(array) == (2,) and array.dtype == np.uint32)
+
+
+def _has_slots(array: Any, shape: tuple[int, ...], *, may_be_flat: bool) -> bool:
+    """Whether it has a number or a block per slot. After a `compact`, it has more slots."""
+    if np.shape(array)[1:] == shape[1:]:
+        return True
+    # With a lone matrix for params, structure cannot tell flattened blocks from a number per slot.
+    block = math.prod(shape[1:])
+    is_flat = may_be_flat and block > 1 and len(array) % block == 0
+    return np.ndim(array) == 1 and not (is_flat and len(array) >= math.prod(shape))
 
 
 def _is_matrix(node: Any) -> bool:
@@ -117,7 +148,7 @@ def _values(leaf: Any) -> Any:
 
 
 def _by_path(tree: Any) -> dict[Any, Any]:
-    return dict(jax.tree.leaves_with_path(tree, is_leaf=_is_matrix))
+    return dict(jax.tree.leaves_with_path(tree, is_leaf=is_leaf))
 
 
 def _check_source(where: str, source: Any, param: Any) -> None:
