@@ -1,6 +1,8 @@
 """Pruning by magnitude, the dense gradient, and moving an optimizer's state."""
 
 import functools
+import math
+from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ from absl.testing import parameterized
 
 import jsparse
 from jsparse import BSR, CSR, Pattern, pruning
+from jsparse.pruning import _magnitude
 
 from support import base
 from support.matrices import Sample, normal
@@ -58,10 +61,30 @@ class MagnitudeTest(base.TestCase):
         sample.values[4] = np.nan
         A, traced = spoiled(sample), jax.jit(pruning.gates_by_magnitude)
         ranks = np.argsort(np.argsort(-norms(sample)[:9], stable=True))
-        for sparsity in (0, 0.1, 0.3, 0.5, 0.6, 0.8, 0.95, 1):
-            expected = np.append(ranks < np.floor(9 * (1 - sparsity) + 0.5), [False, False])
+        for sparsity, kept in {0: 9, 0.1: 8, 0.3: 6, 0.5: 5, 0.6: 4, 0.8: 2, 0.95: 0, 1: 0}.items():
+            expected = np.append(ranks < kept, [False, False])
             self.assert_equal(pruning.gates_by_magnitude(A, sparsity), expected)
             self.assert_equal(traced(A, float(sparsity)), expected)
+
+    @parameterized.parameters(15, 50)
+    def test_half_way_counts_round_up_traced_or_not(self, count):
+        A = CSR.from_dense(np.arange(1, count + 1, dtype=np.float32)[None])
+        traced = jax.jit(pruning.gates_by_magnitude)
+        for percent in range(101):
+            kept = math.floor(count * (1 - Fraction(percent, 100)) + Fraction(1, 2))
+            for gates in (pruning.gates_by_magnitude, traced):
+                self.assertEqual(np.count_nonzero(gates(A, percent / 100)), kept, percent)
+
+    def test_counts_are_exact_for_the_largest_matrices(self):
+        rng = np.random.default_rng(0)
+        counts = np.append(rng.integers(2**31, size=5000), [2**31 - 1] * 3)
+        shares = np.append(rng.integers(10**7, size=5000), [0, 10**7 // 2, 10**7])
+        expected = [
+            math.floor(int(count) * (1 - Fraction(int(share), 10**7)) + Fraction(1, 2))
+            for count, share in zip(counts, shares, strict=True)
+        ]
+        kept = _magnitude._kept(np.int32(counts), np.float32(shares / 10**7))
+        np.testing.assert_array_equal(kept, expected)
 
     @parameterized.parameters(((1, 1), False), ((2, 3), False), ((2, 3), True))
     def test_compact(self, block, dynamic):
@@ -100,6 +123,7 @@ class DenseGradientTest(base.TestCase):
         ("max", (4, 6), 3, "float16"),
         ("mean", (250, 9000), 3, "float32"),  # in strips
         ("sum", (4, 9000), 130, "bfloat16"),  # a few examples at a time
+        ("max", (4, 70_005), 47, "float32"),  # a few columns at a time too
     )
     def test_pooled(self, pool, shape, batch, dtype):
         x, dy = (normal(batch, size).astype(jnp.dtype(dtype)) for size in shape)
@@ -112,6 +136,11 @@ OPTAX = {
     "chain": optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1), optax.trace(0.5)),
     "wrapped": optax.MultiSteps(optax.inject_hyperparams(optax.adam)(0.1), 2),
     "masked": optax.masked(optax.adam(0.1), lambda tree: {**dict.fromkeys(tree, True), "b": False}),
+    "momentum": optax.sgd(0.1, momentum=0.9),
+    "partitioned": optax.multi_transform(
+        {"sparse": optax.adam(0.1), "dense": optax.sm3(0.1)},
+        {"w": "sparse", "b": "dense", "inner": "dense"},
+    ),
 }
 OURS = {
     "sgd": jsparse.optim.sgd(0.1, momentum=0.9),
@@ -147,6 +176,49 @@ class RemapTest(base.TestCase):
                 old, moved = np.stack([old[2], 0 * old[0], old[0]]), moved + 1
             self.assert_equal(new, old)
         self.assertGreater(moved, 0)
+
+    @parameterized.parameters(tuple, list)
+    def test_trees_whose_paths_end_alike(self, kind):
+        old, source = np.float32([1, 2, 3]), np.array([2, -1, 0])
+        new, key = np.float32([3, 0, 1]), np.uint32([5, 6])
+        params = [old, [old, old]]
+        for sources, tree in (
+            ([source, [None, None]], [new, [old, old]]),
+            ([None, [source, None]], [old, [new, old]]),
+        ):
+            result = pruning.remap_state([kind([params, params]), key], sources, params)
+            np.testing.assert_equal(jax.device_get(result), [kind([tree, tree]), key])
+
+    def test_state_that_cannot_be_moved_is_refused(self):
+        values, source = normal(3, 2, 2), np.array([2, -1, 0])
+        A = BSR(values, Pattern.from_mask(np.eye(3), (2, 2)))
+        flat, sm3 = optax.flatten(optax.adam(0.1)), optax.sm3(0.1)
+        for optimizer, params, sources, message in (
+            (sm3, {"w": values}, {"w": source}, "nested state"),
+            (sm3, {"w": A}, {"w": source}, "nested state"),
+            (flat, {"w": values}, {"w": source}, "no tree shaped like params"),
+            (flat, (values, values), (None, source), "no tree shaped like params"),
+            (flat, values, source, "for each slot"),
+        ):
+            with self.assertRaisesRegex(ValueError, f"{message}.*remap"):
+                pruning.remap_state(optimizer.init(params), sources, params)
+
+    def test_lookahead_takes_the_fast_parameters(self):
+        params = optax.LookaheadParams.init_synced({"w": jnp.ones(3)})
+        state = numbered(optax.lookahead(optax.adam(0.1), 5, 0.5).init(params))
+        sources = {"w": np.array([2, -1, 0])}
+        with self.assertRaisesRegex(ValueError, "params.fast"):
+            pruning.remap_state(state, optax.LookaheadParams(sources, sources), params)
+        state = pruning.remap_state(state, sources, params.fast)
+        self.assert_equal(state.fast_state[0].mu["w"], [3, 0, 1])
+
+    def test_a_masked_matrix_can_be_compacted(self):
+        params = {"w": CSR.from_dense(np.float32([[1, 2]])), "b": jnp.ones(2)}
+        optimizer = optax.masked(optax.adam(0.1), lambda p: jax.tree.map(lambda _: False, p))
+        state = optimizer.init(params)
+        params["w"], source = pruning.compact(params["w"], [0, 1])
+        state = pruning.remap_state(state, {"w": source}, params)
+        self.assertEqual(jax.tree.structure(state), jax.tree.structure(optimizer.init(params)))
 
     def test_training_goes_on_after_compacting_a_static_matrix(self):
         A, optimizer = CSR.from_dense(np.float32([[1, 2], [3, 4]])), optax.adam(0.1)

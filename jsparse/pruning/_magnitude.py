@@ -1,6 +1,5 @@
 """Pruning by the size of the weights. In a CSR, each entry is a block."""
 
-import math
 from typing import Any
 
 import jax
@@ -55,8 +54,9 @@ def norms(op: str, A: Any, norm: str) -> jax.Array:
 def gates_by_magnitude(A: Any, sparsity: Any, *, norm: str = "l2") -> jax.Array:
     """Gates that close a share of the stored blocks: those with the least norms.
 
-    Of `n` stored blocks, `floor(n * (1 - sparsity) + 0.5)` stay open. Among equal norms the
-    earlier slot does, and NaN ranks lowest.
+    Of `n` stored blocks, `floor(n * (1 - sparsity) + 0.5)` stay open, in exact arithmetic with
+    `sparsity` read to seven decimal places. Among equal norms the earlier slot does, and NaN ranks
+    lowest.
 
     Args:
       A: a `CSR` or a `BSR`.
@@ -75,14 +75,24 @@ def gates_by_magnitude(A: Any, sparsity: Any, *, norm: str = "l2") -> jax.Array:
     sizes = norms(op, A, norm)
     sparsity = _settings.as_number(op, "sparsity", sparsity, "in [0, 1]")
     live = A.pattern.indices >= 0
-    stored = live.sum(dtype=np.int32)
-    if _checks.is_traced(stored, sparsity):
-        # Counts the closed, so that 0 closes none even where float32 cannot hold the count.
-        closed = jnp.ceil(stored * jnp.asarray(sparsity, float) - 0.5).astype(jnp.int32)
-        kept = jnp.where(sparsity >= 1, 0, stored - jnp.clip(closed, 0, stored))
-    else:
-        kept = jnp.int32(math.floor(int(stored) * (1 - sparsity) + 0.5))
+    kept = _kept(live.sum(dtype=np.int32), jnp.asarray(sparsity, jnp.float32))
     return _largest(jax.lax.stop_gradient(sizes), live, kept)
+
+
+@jax.jit
+def _kept(stored: jax.Array, sparsity: jax.Array) -> jax.Array:
+    """Works in int32, on the seven decimals that float32 holds, so tracing changes nothing."""
+    one = 10**7
+    # 128 divides `one`, and scaling by it is exact. A single product would lose the last decimal.
+    fraction, whole = jnp.modf(jnp.clip(sparsity, 0, 1) * 128)
+    share = one - whole.astype(jnp.int32) * (one // 128)
+    share -= jnp.round(fraction * (one // 128)).astype(jnp.int32)
+    # Long multiplication, since stored * share overflows.
+    high, low = jnp.divmod(stored, one)
+    carry, digits = jnp.int32(one // 2), share
+    for _ in range(7):
+        carry, digits = (carry + low * (digits % 10)) // 10, digits // 10
+    return high * share + low * digits + carry
 
 
 @jax.jit
