@@ -89,16 +89,25 @@ def share_to_move(step: int) -> float:
     return FIRST_SHARE / 2 * (1 + np.cos(np.pi * progress)) if is_due else 0.0
 
 
-def held_out_accuracy(seed: int, rewires: bool, data: list[np.ndarray]) -> float:
+def positions(network: Network) -> set[tuple[str, int, int]]:
+    layers = jsparse.merge(network.params, network.patterns)
+    entries = {name: np.transpose(layers[name].to_coo()[:2]).tolist() for name in SHAPES}
+    return {(name, row, col) for name in SHAPES for row, col in entries[name]}
+
+
+def run(seed: int, rewires: bool, data: list[np.ndarray]) -> tuple[float, float]:
+    """Percentages: the held-out accuracy, and the entries that end at a new position."""
     images, test_images, labels, test_labels = data
     network, rng = initial_network(seed), np.random.default_rng(seed)
+    first = positions(network)
     for step in range(1, _STEPS.value + 1):
         batch = rng.integers(len(labels), size=BATCH)
         share = np.float32(share_to_move(step) if rewires else 0)
         network = train_step(network, images[batch], labels[batch], share)
     layers = jsparse.merge(network.params, network.patterns)
     logits, _ = forward(layers, test_images, dict.fromkeys(SHAPES, 0))
-    return 100 * np.mean(np.argmax(logits, axis=1) == test_labels)
+    accuracy = np.mean(np.argmax(logits, axis=1) == test_labels)
+    return 100 * accuracy, 100 * len(positions(network) - first) / len(first)
 
 
 def main(_: list[str]) -> None:
@@ -113,9 +122,12 @@ def main(_: list[str]) -> None:
         )
     )
     for name, rewires in (("static", False), ("RigL", True)):
-        scores = [held_out_accuracy(seed, rewires, data) for seed in range(_SEEDS.value)]
+        scores, moved = np.transpose([run(seed, rewires, data) for seed in range(_SEEDS.value)])
         each = " ".join(f"{score:.1f}" for score in scores)
-        print(f"{name:<7}{np.mean(scores):.1f}% held out, deviation {np.std(scores):.1f} ({each})")
+        print(
+            f"{name:<7}{scores.mean():.1f}% held out, deviation {scores.std():.1f} ({each}); "
+            f"{moved.mean():.1f}% of entries moved"
+        )
     print(f"Compilations of the step: {sum('train_step' in name for name in compiled)}")
 
 

@@ -57,6 +57,9 @@ class ExampleTest(base.TestCase):
     def test_rigl_learns_with_one_compilation(self):
         output = self.output("examples/rigl.py", "--seeds=1", "--steps=600")
         self.assertGreater(float(re.search(r"RigL +([\d.]+)%", output)[1]), 90)
+        moved = dict(re.findall(r"^(\w+) .* ([\d.]+)% of entries moved", output, re.M))
+        self.assertEqual(float(moved["static"]), 0)
+        self.assertGreater(float(moved["RigL"]), 0)
         self.assertIn("Compilations of the step: 1\n", output)
 
     def test_benchmarks_print_the_rows_asked_for(self):

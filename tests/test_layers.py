@@ -1,6 +1,7 @@
 """Normalised, gated and mixed-precision layers, and projections, against NumPy's formulas."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -126,6 +127,33 @@ class GateTest(base.TestCase):
             return jax.jit(lambda *a: [f(g(loss, (0, 2)))(*a) for f, g in pairs])(*arguments)
 
         self.assert_close(derivatives(sparse), derivatives(dense), 1e-5)
+
+    @parameterized.parameters(False, True)
+    def test_weights_that_are_not_finite(self, straight_through):
+        A = CSR.from_dense(np.float32([[2, np.nan, np.inf, np.inf]]))
+        gates, x, expected = np.float32([3, 0, 0, 1]), np.ones(1, "f"), [6, 0, 0, np.inf]
+        layer = functools.partial(gate, gates=gates, straight_through=straight_through)
+        W, tangent = jax.jvp(layer, (A,), (A.with_values(np.ones(4, "f")),))
+        copied = jax.jit(lambda W: x @ W)(W)
+        for actual in (x @ layer(A), copied, W.to_dense()[0], W.sum(0)):
+            np.testing.assert_array_equal(actual, expected)
+        self.assert_equal(tangent.values, np.ones(4) if straight_through else gates)
+
+    @parameterized.parameters(False, True)
+    def test_hessian(self, straight_through):
+        g, w = np.float32([0, 0.5, 1]), np.float32([2, 3, -1])
+        A = CSR.from_dense(w[None])
+
+        def loss(g, w):
+            W = gate(A.with_values(w), g, straight_through=straight_through)
+            return jnp.exp(jnp.ones(1) @ W).sum()
+
+        # The gradients are w * G and slope * G, where G changes by w * G and slope * G in turn.
+        G, slope, dslope = np.exp(g * w), *((1, 0) if straight_through else (g, 1))
+        rows = (w * w * G, (1 + w * slope) * G), ((dslope + slope * w) * G, slope * slope * G)
+        expected = tuple(tuple(np.diag(part) for part in row) for row in rows)
+        for outer, inner in itertools.product((jax.jacfwd, jax.jacrev), repeat=2):
+            self.assert_close(jax.jit(outer(inner(loss, (0, 1)), (0, 1)))(g, w), expected)
 
     @backends.on_each(block=(1, 16))
     def test_closed_blocks_are_skipped(self, block):

@@ -126,12 +126,19 @@ class RewiringTest(base.TestCase):
         self.assertLen(traces, 1)
         self.assertNotIn("callback", str(jax.make_jaxpr(run)(stored, np.array(ks))))
 
-    def test_rigl_on_more_positions_than_it_keeps_scores_for(self):
-        rng, grid = np.random.default_rng(0), (2101, 2003)
+    @parameterized.parameters(((2101, 2003),), ((43, 100_003),))
+    def test_rigl_on_more_positions_than_it_keeps_scores_for(self, grid):
+        rng = np.random.default_rng(0)
         A = awkward_matrix(rng, (2, 1), grid, 300_000, 299_000)
         x, dy = whole_numbers(rng, 4, A.shape[0]), whole_numbers(rng, 4, A.shape[1])
         scores = np.abs(x.T @ dy).reshape(grid[0], -1, grid[1]).sum(1).astype(np.int16)
         self.check(A, 100_000, scores, *pruning.rigl(A, 100_000, x, dy))
+
+    def test_ties_are_in_row_major_order_on_a_wide_grid(self):
+        rng, grid = np.random.default_rng(0), (3, 70_001)
+        A, scores = awkward_matrix(rng, (1, 1), grid, 60_000, 59_000), whole_numbers(rng, *grid)
+        for k in (1, 7_000, 13_000, 40_000):
+            self.check(A, k, scores, *pruning.prune_and_grow(A, k, scores))
 
     def test_each_device_and_each_mapped_matrix_is_rewired_alone(self):
         rng = np.random.default_rng(0)
@@ -171,13 +178,22 @@ class RewiringTest(base.TestCase):
 
         self.assert_equal(jax.jit(jax.grad(total))(A.values), [10, 0])
 
-    @parameterized.parameters((1, "float32", 256), (32, "bfloat16", 4096))
-    def test_scratch_for_an_8192_square_layer(self, block, dtype, batch):
-        entries, x = (8192 // block) ** 2 // 10, jax.ShapeDtypeStruct((batch, 8192), dtype)
-
+    @parameterized.parameters(
+        ((8192, 8192), 1, 8192**2 // 10, "float32", 256),
+        ((8192, 8192), 32, 256**2 // 10, "bfloat16", 4096),
+        ((64, 2**20), 1, 100_000, "float32", 1024),
+        ((8, 2**20), 1, 100_000, "float32", 32),
+        ((8, 2**20), 1, 100_000, "float32", None),  # given scores
+        ((64, 2**20), 32, 1000, "bfloat16", 1024),
+        ((2**20, 8), 1, 100_000, "float32", 1024),
+    )
+    def test_scratch(self, shape, block, entries, dtype, batch):
         def matrix():
             at, kind = jnp.zeros(entries, int), CSR if block == 1 else BSR
-            return kind.from_coo(at, at, jnp.ones((entries, block, block)).squeeze(), (8192, 8192))
+            return kind.from_coo(at, at, jnp.ones((entries, block, block)).squeeze(), shape)
 
-        program = jax.jit(pruning.rigl).lower(jax.eval_shape(matrix), 1, x, x).compile()
+        rewire = pruning.rigl if batch else pruning.prune_and_grow
+        shapes = [(batch, size) for size in shape] if batch else [shape]
+        arrays = (jax.ShapeDtypeStruct(own, dtype) for own in shapes)
+        program = jax.jit(rewire).lower(jax.eval_shape(matrix), 1, *arrays).compile()
         self.assertLess(program.memory_analysis().temp_size_in_bytes, 64e6)

@@ -28,7 +28,10 @@ def _gather(index: Index, blocks: jax.Array, row_ids: jax.Array, *, transposed: 
     height, width = blocks.shape[:0:-1] if transposed else blocks.shape[1:]
     found, within = _slot_map(index, row_ids // height, transposed), row_ids[:, None] % height
     is_stored, found = found < index.capacity, jnp.minimum(found, index.capacity - 1)
-    pieces = blocks[found, :, within] if transposed else blocks[found, within]
+    if height == 1:  # a second index would take as much room as `found`
+        pieces = blocks.reshape(-1, width)[found]
+    else:
+        pieces = blocks[found, :, within] if transposed else blocks[found, within]
     pieces = jnp.where(is_stored[..., None], pieces, jnp.zeros_like(pieces))
     return pieces.reshape(len(found), found.shape[1] * width)
 

@@ -5,12 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from jsparse import _settings
 from jsparse._formats import slots
 from jsparse._formats.slots import Matrix
 from jsparse._native.backends import current_backend
 from jsparse._ops.arguments import as_real, check_sparse, float_values
+from jsparse._primitives.axes import vary_together
 from jsparse._primitives.index import Index, close
 from jsparse._primitives.products import accumulator_dtype, bind_sddmm, bind_spmm
 
@@ -92,7 +94,7 @@ def gate(A: Matrix, gates: Any, *, straight_through: bool = False) -> Matrix:
     """Multiplies each entry or block of `A` by its gate. Products skip those whose gate is 0.
 
     Derivatives are those of `gates * A.values`, in both modes and to any order. So a closed gate
-    has a gradient, and can open again.
+    has a gradient, and can open again. A closed block is zero even if it held NaN or infinity.
 
     Args:
       A: a `CSR` or a `BSR`.
@@ -134,10 +136,22 @@ def _gate(
 ) -> tuple[jax.Array, Index]:
     wide = values.astype(accumulator_dtype(values.dtype))
     gates = slots.keep(index.indices >= 0, gates.astype(wide.dtype))
-    factors = slots.per_slot(gates, values)
-    if straight_through:
-        fixed = jax.lax.stop_gradient(wide)
-        gated = factors * fixed + (wide - fixed)
-    else:
-        gated = factors * wide
+    gated = _scaled(*vary_together(slots.per_slot(gates, values), wide), straight_through)
     return gated.astype(values.dtype), close(index, gates == 0)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _scaled(gates: jax.Array, values: jax.Array, straight_through: bool) -> jax.Array:
+    """Zero where closed, even for NaN, as in a product that skips the block."""
+    return jnp.where(gates == 0, 0, gates * values)
+
+
+@functools.partial(_scaled.defjvp, symbolic_zeros=True)
+def _scaled_jvp(straight_through: bool, primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
+    (gates, values), (dgates, dvalues) = primals, tangents
+    terms = []
+    if not isinstance(dgates, SymbolicZero):  # zeros times an infinite weight would be NaN
+        terms.append(dgates * values)
+    if not isinstance(dvalues, SymbolicZero):
+        terms.append(dvalues if straight_through else gates * dvalues)
+    return _scaled(gates, values, straight_through), functools.reduce(jnp.add, terms)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jsparse import _checks, _settings
 from jsparse._formats import slots, validation
@@ -14,7 +15,7 @@ from jsparse._ops.arguments import as_dense
 from jsparse._primitives.axes import replicated
 from jsparse._primitives.loops import loop
 from jsparse._primitives.products import accumulator_dtype
-from jsparse.pruning._select import TILE_ELEMENTS
+from jsparse.pruning._select import TILE_ELEMENTS, TILE_SIDE, spans
 
 _POOLS: dict[str, Any] = {"sum": jnp.sum, "mean": jnp.mean, "max": jnp.max}
 
@@ -29,7 +30,7 @@ def dense_gradient(
       dy: the gradient of its output, [..., columns]. See `rigl` for how to get it.
       block_shape: the blocks to pool over.
       pool: None for the gradient itself; or "sum", "mean" or "max" of the magnitudes in each
-        block. Pooling works through the gradient in strips, and never holds all of it.
+        block. Pooling works through the gradient in tiles, and never holds all of it.
 
     Returns:
       An array with one element per block, in float32 or wider.
@@ -76,46 +77,59 @@ def _product(x: jax.Array, dy: jax.Array) -> jax.Array:
     return jnp.matmul(x.T, dy, precision="highest", preferred_element_type=dtype)
 
 
-def pinned(array: jax.Array, step: jax.Array) -> jax.Array:
+def _pinned(array: jax.Array, step: Any) -> jax.Array:
     """Ties `array` to a loop's step. Else XLA widens all of a bfloat16 one before the loop."""
     return jax.lax.optimization_barrier((array, step))[0]
 
 
-def _product_in_parts(x: jax.Array, dy: jax.Array) -> jax.Array:
-    """Takes a few examples at a time if `dy` must be widened, so as not to copy all of it."""
-    part = max(1, TILE_ELEMENTS // max(1, dy.shape[1]))
-    result = jax.eval_shape(_product, x, dy)
-    if len(dy) <= part or dy.dtype == result.dtype:
-        return _product(x, dy)
+def _product_at(x: jax.Array, dy: jax.Array, corner: Any, shape: Shape) -> jax.Array:
+    """A window of the gradient, a few examples at a time: slicing and widening make copies."""
+    dtype = jax.eval_shape(_product, x, dy).dtype
+    copies_dy = shape[1] < dy.shape[1] or dy.dtype != dtype
+    parts, size, start = spans(len(x), TILE_ELEMENTS // max(1, shape[0], shape[1] * copies_dy))
+
+    def examples(number: Any) -> list[jax.Array]:
+        step = number, corner
+        return [
+            jax.lax.dynamic_slice(_pinned(array, step), (start(number), first), (size, count))
+            for array, first, count in zip((x, dy), corner, shape, strict=True)
+        ]
 
     def add_part(number: jax.Array, total: jax.Array) -> jax.Array:
-        start = jnp.minimum(number * part, len(dy) - part)  # the last overlaps the one before
-        is_new = start + jnp.arange(part) >= number * part
-        own = (jax.lax.dynamic_slice_in_dim(pinned(a, start), start, part) for a in (x, dy))
-        return total + _product(*(slots.keep(is_new, array) for array in own))
+        is_new = start(number) + jnp.arange(size) >= number * size
+        return total + _product(*(slots.keep(is_new, array) for array in examples(number)))
 
-    zeros = jnp.zeros(result.shape, result.dtype)
-    return loop(-(-len(dy) // part), add_part, zeros, x, dy)
+    if parts == 1:
+        return _product(*examples(0))
+    return loop(parts, add_part, jnp.zeros(shape, dtype), x, dy)
+
+
+def pooled_window(
+    x: jax.Array, dy: jax.Array, block_shape: Shape, pool: str, corner: Any, shape: Shape
+) -> jax.Array:
+    """The pooled gradient of `shape` blocks from `corner` on, computed in tiles."""
+    (height, width), reduce = block_shape, _POOLS[pool]
+    across, cols, left = spans(shape[1], min(TILE_SIDE, TILE_ELEMENTS // height) // width)
+    most_rows = min(TILE_SIDE, TILE_ELEMENTS // max(1, cols * width))
+    down, rows, top = spans(shape[0], most_rows // height)
+
+    def pool_tile(row: Any, col: Any) -> jax.Array:
+        first = (corner[0] + row) * height, (corner[1] + col) * width
+        magnitudes = jnp.abs(_product_at(x, dy, first, (rows * height, cols * width)))
+        by_row = reduce(magnitudes.reshape(rows, height, cols * width), 1)
+        return reduce(by_row.reshape(rows, cols, width), 2)
+
+    def write_tile(number: jax.Array, scores: jax.Array) -> jax.Array:
+        at = top(number // across), left(number % across)
+        return jax.lax.dynamic_update_slice(scores, pool_tile(*at), at)
+
+    if down * across == 1:
+        return pool_tile(top(0), left(0))
+    scores = jnp.zeros(shape, jax.eval_shape(_product, x, dy).dtype)
+    return loop(down * across, write_tile, scores.real, x, dy)
 
 
 @functools.partial(jax.jit, static_argnames=("block_shape", "pool"), inline=True)
 def pooled(x: jax.Array, dy: jax.Array, block_shape: Shape, pool: str) -> jax.Array:
-    (height, width), reduce = block_shape, _POOLS[pool]
-    rows, cols = x.shape[1] // height, dy.shape[1] // width
-    strip = max(1, TILE_ELEMENTS // max(1, height * dy.shape[1]))
-
-    def pool_strip(x: jax.Array) -> jax.Array:
-        count = x.shape[1] // height
-        magnitudes = jnp.abs(_product_in_parts(x, dy)).reshape(count, height, cols * width)
-        return reduce(reduce(magnitudes, 1).reshape(count, cols, width), 2)
-
-    if rows <= strip:
-        return pool_strip(x)
-
-    def write_strip(number: jax.Array, scores: jax.Array) -> jax.Array:
-        start = jnp.minimum(number * strip, rows - strip)  # the last overlaps the one before
-        own = jax.lax.dynamic_slice_in_dim(pinned(x, start), start * height, strip * height, axis=1)
-        return jax.lax.dynamic_update_slice_in_dim(scores, pool_strip(own), start, axis=0)
-
-    scores = jnp.zeros((rows, cols), jax.eval_shape(pool_strip, x).dtype)
-    return loop(-(-rows // strip), write_strip, scores, x, dy)
+    grid = x.shape[1] // block_shape[0], dy.shape[1] // block_shape[1]
+    return pooled_window(x, dy, block_shape, pool, (np.int32(0), np.int32(0)), grid)

@@ -1,5 +1,6 @@
 """Moves a matrix's weakest entries to the free positions with the best scores."""
 
+import functools
 from typing import Any
 
 import jax
@@ -106,7 +107,7 @@ def _as_count(op: str, k: Any) -> jax.Array:
 @jax.jit
 def _by_scores(A: Matrix, k: jax.Array, scores: jax.Array) -> tuple[Matrix, jax.Array]:
     scores = jax.lax.stop_gradient(replicated(scores))
-    return _rewire(A, vary_together(k, scores)[0], _select.taken_from(scores))
+    return _rewire(A, vary_together(k, scores)[0], functools.partial(jax.lax.dynamic_slice, scores))
 
 
 @jax.jit
@@ -115,16 +116,12 @@ def _by_gradient(A: Matrix, k: jax.Array, x: jax.Array, dy: jax.Array) -> tuple[
     (rows, cols), block_shape = A.pattern._grid, A.pattern.block_shape
     if rows * cols <= _KEPT_SCORES:
         return _by_scores(A, k, _gradient.pooled(x, dy, block_shape, "sum"))
-
-    def scores(some_rows: jax.Array) -> jax.Array:
-        blocks = _gradient.pinned(x, some_rows).reshape(len(x), rows, block_shape[0])
-        own = jnp.take(blocks, some_rows, axis=1, mode="clip")
-        return _gradient.pooled(jax.lax.collapse(own, 1), dy, block_shape, "sum")
-
-    return _rewire(A, vary_together(k, x, dy)[0], scores)
+    window = functools.partial(_gradient.pooled_window, x, dy, block_shape, "sum")
+    return _rewire(A, vary_together(k, x, dy)[0], window)
 
 
-def _rewire(A: Matrix, k: jax.Array, scores: _select.Scores) -> tuple[Matrix, jax.Array]:
+def _rewire(A: Matrix, k: jax.Array, window: Any) -> tuple[Matrix, jax.Array]:
+    """`window(corner, shape)` gives a part of the scores."""
     index, grid = A.pattern._index("prune_and_grow"), A.pattern._grid
     if 0 in grid:
         return A, jnp.arange(index.capacity, dtype=jnp.int32)
@@ -133,7 +130,7 @@ def _rewire(A: Matrix, k: jax.Array, scores: _select.Scores) -> tuple[Matrix, ja
 
     distinct_rows = jnp.where(slots.repeats(index), -1, index.column_indices)
     free = _select.all_except(distinct_rows, index.indices[index.column_slots], grid)
-    grown = _select.largest(scores, grid[0], free, k)
+    grown = _select.largest(_select.in_windows(window, grid[0]), grid[0], free, k)
     k = jnp.minimum(k, _select.size(grown))
     pruned = _select.largest_in_list(_weakness(jax.lax.stop_gradient(A)), live, k)
 

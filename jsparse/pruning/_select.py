@@ -1,11 +1,12 @@
 """Finds the k largest scores of a grid, for a traced k, without sorting or holding the grid.
 
-It is a radix selection. Each pass over the grid, a tile of rows at a time, counts one more digit
+It is a radix selection. Each pass over the grid, a window at a time, counts one more digit
 of the k-th largest score, and a last pass marks the scores above it. NaN ranks lowest, and a tie
 goes to the first position in row-major order.
 
 A set of positions is a bitmap: uint32 [tiles, words, columns], in which a word holds 32 rows of
-one column. Packed that way, it is read and written a whole row of words at a time.
+one column. Packed that way, it is read and written a whole row of words at a time. A tile spans all
+columns, so a wide one is scored in several windows.
 
 Every access is in bounds, so that checkify reports only the user's indices.
 """
@@ -23,13 +24,34 @@ from jsparse._primitives.loops import loop
 
 TILE_ELEMENTS = 2**20
 _WORD = 32
+TILE_SIDE = TILE_ELEMENTS // _WORD
 _HALVES = (16, 8, 4, 2, 1)
 _LIST_COLUMNS = 256
 # For scores that do not count. With a single bin, each addition would wait for the last.
 _SPARE_BINS = 256
 
-# Gives the scores of some rows of a grid, or of some places in a list. All are within it.
+# Gives the scores of some places in a list. All are within it.
 Scores = Callable[[jax.Array], jax.Array]
+# Gives a grid's scores for (some ascending, adjacent rows; a first column; a number of columns).
+GridScores = Callable[[jax.Array, Any, int], jax.Array]
+
+
+def spans(length: int, most: int) -> tuple[int, int, Callable[[Any], Any]]:
+    """Covers a length: the spans' count, size and nth start. The last may overlap the others."""
+    count = max(1, -(-length // max(1, most)))
+    size = -(-length // count)
+    return count, size, lambda n: jnp.minimum(n * size, length - size) if count > 1 else np.int32(0)
+
+
+def in_windows(window: Callable[[Any, Any], jax.Array], rows: int) -> GridScores:
+    """From `window(corner, shape)`, which is only asked for what lies within the grid."""
+
+    def scores(some_rows: jax.Array, first: Any, cols: int) -> jax.Array:
+        count = min(len(some_rows), rows)
+        start = jnp.minimum(some_rows[0], rows - count)
+        return taken_from(window((start, first), (count, cols)))(some_rows - start)
+
+    return scores
 
 
 def _bitmap_shape(rows: int, cols: int) -> tuple[int, int, int]:
@@ -83,9 +105,14 @@ def ordered(scores: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(scores), unsigned.type(0), keys)
 
 
-def _threshold(keys_of: Scores, allowed: jax.Array, k: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _words_at(bitmap: jax.Array, tile: jax.Array, first: Any, cols: int) -> jax.Array:
+    return jax.lax.dynamic_slice(bitmap, (tile, np.int32(0), first), (1, bitmap.shape[1], cols))[0]
+
+
+def _threshold(keys_of: Any, allowed: jax.Array, k: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The k-th largest key, and how many of the k have that very key."""
-    unsigned = jax.eval_shape(keys_of, jnp.int32(0)).dtype
+    unsigned = jax.eval_shape(keys_of, jnp.int32(0), jnp.int32(0)).dtype
+    windows, cols, start = spans(allowed.shape[2], TILE_SIDE)
     # Wide digits save passes, but a small grid would spend its time summing their counts.
     width = 16 if allowed.size * _WORD > 2**18 else 8
     bins, digits = 2**width, 8 * unsigned.itemsize // width
@@ -94,13 +121,18 @@ def _threshold(keys_of: Scores, allowed: jax.Array, k: jax.Array) -> tuple[jax.A
         prefix, wanted = found[0] << width, found[1]
         shift = (width * (digits - 1 - place)).astype(unsigned)
 
-        def count_tile(tile: jax.Array, counts: jax.Array) -> jax.Array:
-            digit = (keys_of(tile) >> shift) - prefix  # with another prefix, at least `bins`
-            counted = _unpack(allowed[tile]) & (digit < bins)
+        def count_window(step: jax.Array, counts: jax.Array) -> jax.Array:
+            tile, window = step // windows, step % windows
+            first = start(window)
+            digit = (keys_of(tile, first) >> shift) - prefix  # with another prefix, at least `bins`
+            words = _words_at(allowed, tile, first, cols)
+            is_new = first + jnp.arange(cols, dtype=jnp.int32)[None] >= window * cols
+            counted = _unpack(jnp.where(is_new, words, jnp.uint32(0))) & (digit < bins)
             spare = bins + jax.lax.broadcasted_iota(jnp.int32, digit.shape, 1) % _SPARE_BINS
             return counts.at[jnp.where(counted, digit.astype(jnp.int32), spare)].add(1)
 
-        counts = loop(len(allowed), count_tile, jnp.zeros(bins + _SPARE_BINS, jnp.int32), k)[:bins]
+        counts = jnp.zeros(bins + _SPARE_BINS, jnp.int32)
+        counts = loop(len(allowed) * windows, count_window, counts, k)[:bins]
         at_least = jax.lax.cumsum(counts, reverse=True)
         digit = (at_least[1:] >= wanted).sum(dtype=jnp.int32)
         return prefix | digit.astype(unsigned), wanted - (at_least[digit] - counts[digit])
@@ -110,33 +142,44 @@ def _threshold(keys_of: Scores, allowed: jax.Array, k: jax.Array) -> tuple[jax.A
 
 def _first(words: jax.Array, count: jax.Array) -> jax.Array:
     """The first `count` positions of a tile, in row-major order."""
-    mask = _unpack(words)
-    ends = jnp.cumsum(mask.sum(1, dtype=jnp.int32), dtype=jnp.int32)
+    bits = jnp.arange(_WORD, dtype=jnp.uint32)
+    # A bit at a time, since a wide tile is too large to unpack.
+    sizes = jax.lax.map(lambda bit: (words >> bit & 1).sum(1, dtype=jnp.int32), bits)
+    ends = jnp.cumsum(sizes.T.ravel(), dtype=jnp.int32)
     row = (ends[:-1] < count).sum(dtype=jnp.int32)  # the one that is cut
-    within = jnp.cumsum(mask[row], dtype=jnp.int32)
+    within = jnp.cumsum(words[row // _WORD] >> bits[row % _WORD] & 1, dtype=jnp.int32)
     in_row = within <= count - (ends[row] - within[-1])
-    rows = jnp.arange(len(mask), dtype=jnp.int32)[:, None]
-    return words & _pack((rows < row) | ((rows == row) & in_row[None]))
+    rows = jnp.arange(len(ends), dtype=jnp.int32)[:, None]
+    return words & jnp.where(in_row[None], _pack(rows <= row), _pack(rows < row))
 
 
-def largest(scores: Scores, rows: int, allowed: jax.Array, k: jax.Array) -> jax.Array:
+def largest(scores: GridScores, rows: int, allowed: jax.Array, k: jax.Array) -> jax.Array:
     """The bitmap of the k largest scores among the `allowed`, or of them all if they are fewer.
 
     Under `shard_map`, k must vary wherever the scores or `allowed` do.
     """
     tile_rows = allowed.shape[1] * _WORD
+    windows, cols, start = spans(allowed.shape[2], TILE_SIDE)
 
-    def keys_of(tile: jax.Array) -> jax.Array:
+    def keys_of(tile: jax.Array, first: Any) -> jax.Array:
         own = tile * tile_rows + jnp.arange(tile_rows, dtype=jnp.int32)
-        return ordered(scores(jnp.minimum(own, rows - 1)))
+        return ordered(scores(jnp.minimum(own, rows - 1), first, cols))
 
     threshold, wanted = _threshold(keys_of, allowed, k)
 
     def mark_tile(tile: jax.Array, carry: Any) -> Any:
         """Takes the tile's ties if all are wanted, and remembers the last tile that gives any."""
         bitmap, wanted, last = carry
-        keys, free = keys_of(tile), bitmap[tile]
-        above, ties = free & _pack(keys > threshold), free & _pack(keys == threshold)
+
+        def compare(window: jax.Array, marks: Any) -> Any:
+            keys = keys_of(tile, start(window))
+            return tuple(
+                jax.lax.dynamic_update_slice_in_dim(words, _pack(mask), start(window), axis=1)
+                for words, mask in zip(marks, (keys > threshold, keys == threshold), strict=True)
+            )
+
+        free = bitmap[tile]
+        above, ties = (free & words for words in loop(windows, compare, (free, free), k))
         bitmap = bitmap.at[tile].set(jnp.where(size(ties) <= wanted, above | ties, above))
         last = jax.tree.map(functools.partial(jnp.where, wanted > 0), (tile, ties, wanted), last)
         return bitmap, wanted - size(ties), last
@@ -158,8 +201,8 @@ def largest_in_list(scores: Scores, allowed: jax.Array, k: jax.Array) -> jax.Arr
     shape = _bitmap_shape(rows, cols)
     allowed = jnp.pad(allowed, (0, _WORD * math.prod(shape) - length)).reshape(-1, cols)
 
-    def row_scores(some_rows: jax.Array) -> jax.Array:
-        places = some_rows[:, None] * cols + jnp.arange(cols, dtype=jnp.int32)[None]
+    def row_scores(some_rows: jax.Array, first: Any, count: int) -> jax.Array:
+        places = some_rows[:, None] * cols + first + jnp.arange(count, dtype=jnp.int32)[None]
         return scores(jnp.minimum(places, length - 1))
 
     return largest(row_scores, rows, _pack(allowed).reshape(shape), k)
