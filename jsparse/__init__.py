@@ -5,6 +5,7 @@ from jsparse._formats.compressed import BSR, CSR
 from jsparse._formats.pattern import Pattern
 from jsparse._formats.row_sparse import RowSparse
 from jsparse._formats.trees import merge, split
+from jsparse._interop import disabled_export_checks, products_saveable
 from jsparse._native.backends import backend
 from jsparse._ops.assemble import concatenate, split_matrix, values_at
 from jsparse._ops.embeddings import embedding_bag, gather_rows
@@ -12,6 +13,7 @@ from jsparse._ops.projection import SparseProjection
 from jsparse._ops.sddmm import sddmm
 from jsparse._ops.spmm import spmm
 from jsparse._ops.weights import gate, l2_normalize
+from jsparse._spy import spy
 
 __version__ = "0.1.0"
 
@@ -23,6 +25,7 @@ __all__ = [
     "SparseProjection",
     "backend",
     "concatenate",
+    "disabled_export_checks",
     "embedding_bag",
     "gate",
     "gather_rows",
@@ -31,10 +34,12 @@ __all__ = [
     "layouts",
     "merge",
     "optim",
+    "products_saveable",
     "pruning",
     "sddmm",
     "split",
     "split_matrix",
     "spmm",
+    "spy",
     "values_at",
 ]

@@ -153,11 +153,23 @@ class LoweringTest(CpuTestCase):
     def test_export_with_a_symbolic_width(self, backend):
         sample = Sample((2, 3))
         x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 8"), np.float32)
-        allowed = [jax.export.DisabledSafetyCheck.custom_call("jsparse_spmm_v1")]
+        allowed = jsparse.disabled_export_checks()
         with jsparse.backend(backend):
             product = jax.jit(lambda x: x @ sample.sparse())
             exported = jax.export.export(product, platforms=["cpu"], disabled_checks=allowed)(x)
         self.assert_close(exported.call(normal(7, 8)), normal(7, 8) @ sample.dense())
+
+    def test_policy_saves_products_from_being_recomputed(self):
+        def layer(A, x):
+            return jnp.sin(A @ x).sum() + jnp.sin(jsparse.sddmm(A @ x, x.T, A.pattern).values).sum()
+
+        def products(function):
+            step = jax.jit(jax.value_and_grad(function, (0, 1)))
+            return step.lower(Sample().sparse(), normal(5, 3)).as_text().count("call @jsparse_s")
+
+        saved = jax.checkpoint(layer, policy=jsparse.products_saveable)
+        self.assertEqual(products(saved), products(layer))
+        self.assertEqual(products(jax.checkpoint(layer)), products(layer) + 3)
 
     def test_backend_retraces_a_jitted_function(self):
         function, arguments = jax.jit(self.step), (Sample().sparse(), normal(5, 3))

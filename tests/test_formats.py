@@ -1,11 +1,13 @@
 """CSR and BSR: conversions, arithmetic and reprs."""
 
 import copy
+import io
 import pickle
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.io
 import scipy.sparse
 from absl.testing import parameterized
 from jax.experimental import sparse as jax_sparse
@@ -59,6 +61,26 @@ class ConversionTest(base.TestCase):
             matrix = getattr(scipy.sparse, f"{name}_{kind}")(DENSE)
             self.assert_equal(CSR.from_scipy(matrix).to_dense(), DENSE)
             self.assert_equal(BSR.from_scipy(matrix, (2, 1)).to_dense(), DENSE)
+
+    @parameterized.parameters("csr", "csc", "coo", "bsr", "dia")
+    def test_from_scipy_with_any_index_type(self, name):
+        for dtype in (np.int8, np.uint8, np.int16, np.uint32, np.int64, np.uint64):
+            matrix = getattr(scipy.sparse, f"{name}_array")(DENSE)
+            for field in {"indptr", "indices", "offsets"} & vars(matrix).keys():
+                signed = field == "offsets" and np.dtype(dtype).kind == "u"
+                setattr(matrix, field, getattr(matrix, field).astype(int if signed else dtype))
+            if name == "coo":
+                matrix.coords = tuple(part.astype(dtype) for part in matrix.coords)
+            self.assert_equal(CSR.from_scipy(matrix).to_dense(), DENSE)
+            self.assert_equal(BSR.from_scipy(matrix, (2, 1)).to_dense(), DENSE)
+
+    def test_files_come_through_scipy(self):
+        market = b"%%MatrixMarket matrix coordinate pattern symmetric\n2 2 2\n1 1\n2 1\n"
+        matrix = scipy.io.mmread(io.BytesIO(market), spmatrix=False)
+        self.assert_equal(CSR.from_scipy(matrix).to_dense(), [[1, 1], [1, 0]])
+        scipy.sparse.save_npz(file := io.BytesIO(), BSR.from_dense(DENSE, (2, 2)).to_scipy())
+        file.seek(0)
+        self.assert_equal(BSR.from_scipy(scipy.sparse.load_npz(file)).to_dense(), DENSE)
 
     def test_scipy_csr_keeps_its_order_and_shares_no_memory(self):
         matrix = scipy.sparse.csr_array((np.float32([1, 0, 3]), [2, 0, 2], [0, 3]), shape=(1, 3))

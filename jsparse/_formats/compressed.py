@@ -62,8 +62,7 @@ class CSR(SparseMatrix):
         _check_scipy(op, matrix)
         if matrix.format == "csr":
             return _from_compressed(cls, op, matrix, (1, 1))
-        _check_scipy_indices(op, matrix)
-        coo = matrix.tocoo()
+        coo = _convertible(op, matrix).tocoo()
         return _from_coo(cls, op, coo.row, coo.col, coo.data, coo.shape, ndim=1)
 
     @classmethod
@@ -129,8 +128,7 @@ class BSR(SparseMatrix):
         _check_scipy(op, matrix)
         if block_shape is not None:
             _, block_shape, _ = validation.shapes(op, matrix.shape, block_shape)
-            _check_scipy_indices(op, matrix)
-            matrix = matrix.tobsr(blocksize=block_shape)
+            matrix = _convertible(op, matrix).tobsr(blocksize=block_shape)
         elif matrix.format != "bsr":
             raise TypeError(
                 f"{op}: a {type(matrix).__name__} has no blocks. Pass block_shape, or use "
@@ -162,15 +160,18 @@ def _check_scipy(op: str, matrix: Any) -> None:
         raise ValueError(f"{op}: expected 2 axes, got shape {matrix.shape}. Reshape it first.")
 
 
-def _check_scipy_indices(op: str, matrix: Any) -> None:
-    """SciPy's constructors check little, and its conversions crash on what they let through."""
+def _convertible(op: str, matrix: Any) -> Any:
+    """SciPy's conversions crash on indices that its constructors let through, or of odd types."""
     if matrix.format == "coo":
         for name, bound in zip(("row", "col"), matrix.shape, strict=True):
             _checks.check_range(op, name, getattr(matrix, name), bound, "Check the shape.")
     elif matrix.format in ("csr", "csc", "bsr"):
         _, _, grid = validation.shapes(op, matrix.shape, getattr(matrix, "blocksize", (1, 1)))
         grid = grid[::-1] if matrix.format == "csc" else grid
-        validation.compressed_rows(op, matrix.indptr, matrix.indices, grid)
+        indptr, indices = validation.compressed_rows(op, matrix.indptr, matrix.indices, grid)
+        used = indptr[-1]
+        return type(matrix)((matrix.data[:used], indices[:used], indptr), shape=matrix.shape)
+    return matrix
 
 
 def _from_compressed(cls: type[_Matrix], op: str, matrix: Any, block_shape: Shape) -> _Matrix:

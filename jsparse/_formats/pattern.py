@@ -190,16 +190,20 @@ class StaticPattern(Pattern):
     def indices(self) -> np.ndarray:
         return self._indices
 
+    def _stored_form(self) -> list[memoryview]:
+        """Shape, block shape and capacity in int64; then indptr and indices in int32."""
+        sizes = np.array([*self.shape, *self.block_shape, self.capacity], "<i8")
+        return [
+            sizes.data,
+            *(a.astype("<i4", copy=False).data for a in (self.indptr, self.indices)),
+        ]
+
     @functools.cached_property
     def _digest(self) -> str:
-        """Checkpoints store this in their keys, so it must never change.
-
-        The first 128 bits of the SHA-256 of: shape, block shape and capacity as little-endian
-        int64; then indptr and indices (padding as -1) as little-endian int32.
-        """
-        sha = hashlib.sha256(np.array([*self.shape, *self.block_shape, self.capacity], "<i8").data)
-        for array in (self.indptr, self.indices):
-            sha.update(array.astype("<i4", copy=False).data)
+        """Checkpoints store this in their keys, so it must never change."""
+        sha = hashlib.sha256()
+        for part in self._stored_form():
+            sha.update(part)
         return sha.hexdigest()[:32]
 
     @functools.cached_property

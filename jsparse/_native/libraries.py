@@ -59,6 +59,15 @@ def find(name: str) -> Path:
     raise LibraryError(f"{filename} is not in {' or '.join(folders)}. {fix}.")
 
 
+def _target_name(op: str, prefix: str = "jsparse") -> str:
+    return f"{prefix}_{op}_v{_TARGET_VERSION}"
+
+
+def target_names() -> list[str]:
+    """The custom calls that a program may hold, on any platform."""
+    return list(map(_target_name, _OPS))
+
+
 def _release(version: str) -> list[int]:
     return [int(part) for part in re.findall(r"\d+", version)[:3]]
 
@@ -96,7 +105,7 @@ def load(
     targets = {}
     for op in _OPS:
         if handler := getattr(handle, f"jsparse_{op}", None):
-            targets[op] = f"{prefix}_{op}_v{_TARGET_VERSION}"
+            targets[op] = _target_name(op, prefix)
             jax.ffi.register_ffi_target(
                 targets[op],
                 jax.ffi.pycapsule(wrap(op, handler)),

@@ -28,7 +28,7 @@ def _batch(operands: Any, mapped: Any, **params: Any) -> tuple[jax.Array, int]:
     return clean_offsets_p.bind(*axes.map_all(operands, mapped), **params), 0
 
 
-def _portable(offsets: jax.Array, *, limit: int) -> jax.Array:
+def _portable(offsets: jax.Array, *, limit: Any) -> jax.Array:
     return jax.lax.cummax(jnp.clip(offsets, 0, limit), offsets.ndim - 1)
 
 

@@ -1,0 +1,90 @@
+"""What `jax.checkpoint` and `jax.export` need to know about our primitives and pytrees."""
+
+import json
+from typing import Any
+
+import jax
+import numpy as np
+
+from jsparse import optim
+from jsparse._formats.compressed import BSR, CSR
+from jsparse._formats.pattern import DynamicPattern, StaticPattern
+from jsparse._formats.row_sparse import RowSparse
+from jsparse._native import libraries
+from jsparse._primitives.products import sddmm_p, spmm_p
+
+
+def products_saveable(primitive: Any, *_: Any, **__: Any) -> bool:
+    """A policy for `jax.checkpoint` that saves sparse products, as `dots_saveable` does dense ones.
+
+    Example:
+      >>> policies = jax.checkpoint_policies
+      >>> both = policies.save_from_both_policies(policies.dots_saveable, jsparse.products_saveable)
+      >>> layer = jax.checkpoint(lambda W, x: jnp.tanh(x @ W), policy=both)
+    """
+    return primitive in (spmm_p, sddmm_p)
+
+
+def disabled_export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` with which `jax.export` accepts our kernels, and no others.
+
+    The process that runs the exported program must import jsparse first.
+
+    Example:
+      >>> A, x = jsparse.CSR.from_dense(2 * jnp.eye(2)), jnp.ones(2)
+      >>> checks = jsparse.disabled_export_checks()
+      >>> exported = jax.export.export(jax.jit(jsparse.spmm), disabled_checks=checks)(A, x)
+      >>> print(exported.call(A, x))
+      [2. 2.]
+    """
+    return list(map(jax.export.DisabledSafetyCheck.custom_call, libraries.target_names()))
+
+
+# Serialised programs hold the names and formats below, so they must not change.
+
+
+def _to_json(static: Any) -> bytes:
+    return json.dumps(static).encode()
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+def _from_json(data: bytes) -> Any:
+    return _as_tuples(json.loads(bytes(data)))
+
+
+def _pattern_to_bytes(pattern: StaticPattern | None) -> bytes:
+    """The bytes that its digest is taken of; none for a dynamic matrix."""
+    return b"" if pattern is None else b"".join(pattern._stored_form())
+
+
+def _pattern_from_bytes(data: bytes) -> StaticPattern | None:
+    if len(data) == 0:
+        return None
+    rows, cols, height, width, capacity = np.frombuffer(data, "<i8", 5).tolist()
+    arrays = np.frombuffer(data, "<i4", offset=40)
+    return StaticPattern(arrays[:-capacity], arrays[-capacity:], (rows, cols), (height, width))
+
+
+def _register_serialization() -> None:
+    patterns, plain = (_pattern_to_bytes, _pattern_from_bytes), (_to_json, _from_json)
+    codecs: dict[type, Any] = {
+        **dict.fromkeys((CSR, BSR, StaticPattern), patterns),
+        **dict.fromkeys((DynamicPattern, RowSparse), plain),
+    }
+    for kind, (write, read) in codecs.items():
+        jax.export.register_pytree_node_serialization(
+            kind,
+            serialized_name=f"jsparse.{kind.__name__}",
+            serialize_auxdata=write,
+            deserialize_auxdata=read,
+        )
+    for state in (optim.AdagradState, optim.AdamState, optim.SGDState):
+        jax.export.register_namedtuple_serialization(
+            state, serialized_name=f"jsparse.{state.__name__}"
+        )
+
+
+_register_serialization()

@@ -1,0 +1,193 @@
+"""A linear layer with sparse weights."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jsparse import _checks, _settings, init, pruning
+from jsparse._formats import trees, validation
+from jsparse._formats.compressed import BSR, CSR, from_blocks
+from jsparse._formats.pattern import Pattern
+from jsparse._ops.arguments import as_dense, as_precision, check_pattern, check_sparse
+from jsparse._ops.assemble import values_at
+from jsparse._ops.spmm import spmm
+from jsparse.nnx._arguments import check_rngs
+
+
+class PatternVariable(nnx.Variable):
+    """Holds a dynamic pattern. Checkpoints store it, and gradients and optimizers leave it out."""
+
+
+class SparseLinear(nnx.Module):
+    """Computes `x @ W + bias`, where `W` is a `CSR`, or a `BSR` if the pattern has blocks.
+
+    Args:
+      pattern: of shape (in_features, out_features). With a dynamic one, `rewire` can change the
+        layer without recompiling.
+      use_bias: whether to add a bias.
+      dtype: the type of the product. By default it follows the inputs and the weights.
+      param_dtype: the type of the weights.
+      precision: as for `jsparse.spmm`.
+      kernel_init: gives the values from `(key, pattern, dtype=...)`, as those of `jsparse.init` do.
+      bias_init: a Flax initialiser.
+      rngs: gives the keys.
+
+    Attributes:
+      kernel: a `Param` that holds `W` if the pattern is static, and otherwise its values.
+      pattern: a `PatternVariable` if the pattern is dynamic, and otherwise None.
+      bias: a `Param`, or None.
+
+    Example:
+      >>> from flax import nnx
+      >>> mask = jsparse.layouts.random((4, 8), density=0.25, seed=0)
+      >>> pattern = jsparse.Pattern.from_mask(mask, block_shape=(16, 16))
+      >>> layer = jsparse.nnx.SparseLinear(pattern, rngs=nnx.Rngs(0))
+      >>> layer(jnp.ones((5, 64))).shape
+      (5, 128)
+    """
+
+    def __init__(
+        self,
+        pattern: Pattern,
+        *,
+        use_bias: bool = True,
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        precision: Any = None,
+        kernel_init: Callable[..., jax.Array] = init.variance_scaling,
+        bias_init: Callable[..., jax.Array] = nnx.initializers.zeros,
+        rngs: nnx.Rngs,
+    ) -> None:
+        op = "SparseLinear"
+        check_pattern(op, pattern)
+        check_rngs(op, rngs)
+        self.in_features, self.out_features = pattern.shape
+        self.use_bias = use_bias
+        self.dtype = None if dtype is None else _settings.as_float_dtype(op, dtype)
+        self.param_dtype = _settings.as_float_dtype(op, param_dtype)
+        self.precision = as_precision(op, precision)
+
+        kind = CSR if pattern.block_shape == (1, 1) else BSR
+        values = kernel_init(rngs.params(), pattern, dtype=self.param_dtype)
+        kernel, dynamic = trees.split(kind(values, pattern))
+        self.kernel = nnx.Param(kernel)
+        # Copied, since layers may share a pattern, and a step may donate each layer's own.
+        self.pattern = nnx.data(dynamic and PatternVariable(jax.tree.map(jnp.array, dynamic)))
+        bias = (
+            bias_init(rngs.params(), (self.out_features,), self.param_dtype) if use_bias else None
+        )
+        self.bias = nnx.data(None if bias is None else nnx.Param(bias))
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nnx.Linear,
+        sparsity: float,
+        *,
+        block_shape: tuple[int, int] = (1, 1),
+        rewirable: bool = False,
+    ) -> Self:
+        """Prunes a trained layer: keeps its bias, its dtypes, and its blocks of largest l2 norm.
+
+        Args:
+          linear: the layer, which is left as it is.
+          sparsity: the share of blocks to drop, from 0 to 1.
+          block_shape: must divide the kernel's shape.
+          rewirable: whether the pattern is dynamic.
+        """
+        op = "SparseLinear.from_linear"
+        if not isinstance(linear, nnx.Linear):
+            raise TypeError(f"{op}: linear must be an nnx.Linear, got {_checks.describe(linear)}.")
+        sparsity = _settings.as_number(op, "sparsity", sparsity, "in [0, 1]")
+        dense = validation.concrete_matrix(op, "the kernel", linear.kernel[...])
+        _, block_shape, grid = validation.shapes(op, dense.shape, block_shape)
+        full = Pattern.from_mask(np.ones(grid, bool), block_shape)
+        blocks = values_at(dense, full).reshape(-1, *block_shape)
+        kept = np.asarray(pruning.gates_by_magnitude(from_blocks(blocks, full), sparsity))
+        pattern = Pattern.from_mask(kept.reshape(grid), block_shape)
+        bias = linear.bias
+        return cls(
+            pattern.dynamic() if rewirable else pattern,
+            use_bias=bias is not None,
+            dtype=linear.dtype,
+            param_dtype=dense.dtype,
+            precision=linear.precision,
+            kernel_init=lambda key, pattern, dtype: values_at(dense, pattern),
+            bias_init=lambda *_: jnp.array(bias[...]),  # type: ignore[index]
+            rngs=nnx.Rngs(0),
+        )
+
+    @property
+    def matrix(self) -> CSR | BSR:
+        """`W`, with the current values."""
+        pattern = None if self.pattern is None else self.pattern.get_value()
+        return trees.merge(self.kernel.get_value(), pattern)
+
+    def __call__(self, inputs: Any) -> jax.Array:
+        """Maps [..., in_features] to [..., out_features]."""
+        inputs = as_dense("SparseLinear", "inputs", inputs)
+        y = spmm(inputs, self.matrix, precision=self.precision, dtype=self.dtype)
+        if self.bias is None:
+            return y
+        return y + jnp.expand_dims(self.bias[...], range(y.ndim - 1)).astype(y.dtype)
+
+
+def rewire(
+    model: nnx.Module,
+    optimizer: nnx.Optimizer | None,
+    layer: SparseLinear,
+    matrix: CSR | BSR,
+    source: Any,
+) -> None:
+    """Gives a layer a new matrix, and moves the optimizer's state to the new slots.
+
+    It works inside `nnx.jit` and `nnx.cond`. Grown slots get the optimizer's initial state.
+
+    Args:
+      model: the module that `optimizer` trains.
+      optimizer: its optimizer, or None.
+      layer: a `SparseLinear` in `model` whose pattern is dynamic.
+      matrix: the first result of `pruning.rigl`, `prune_and_grow` or `compact` on `layer.matrix`.
+      source: their second result.
+    """
+    op = "rewire"
+    if not isinstance(layer, SparseLinear) or layer.pattern is None:
+        raise TypeError(
+            f"{op}: layer must be a SparseLinear on a dynamic pattern. Build it from "
+            "pattern.dynamic(), or with rewirable=True."
+        )
+    if not isinstance(optimizer, nnx.Optimizer | None):
+        raise TypeError(
+            f"{op}: optimizer must be an nnx.Optimizer or None, got {_checks.describe(optimizer)}."
+        )
+    check_sparse(op, "matrix", matrix)
+    old = layer.matrix
+    if (matrix.shape, matrix.values.shape, matrix.dtype) != (
+        old.shape,
+        old.values.shape,
+        old.dtype,
+    ):
+        raise ValueError(f"{op}: the layer holds {old!r}, which {matrix!r} cannot replace.")
+    if not any(node is layer for _, node in nnx.iter_graph(model)):
+        raise ValueError(
+            f"{op}: layer is not part of model. Inside jit, take it from the argument."
+        )
+    if optimizer is not None:
+        _remap_optimizer(model, optimizer, layer.kernel, _checks.as_indices(op, "source", source))
+    layer.kernel.set_value(matrix.values)
+    layer.pattern.set_value(matrix.pattern.dynamic())
+
+
+def _remap_optimizer(model: Any, optimizer: Any, kernel: nnx.Param, source: Any) -> None:
+    trained = nnx.state(model, optimizer.wrt)
+    paths = {path for path, node in nnx.iter_graph(model) if node is kernel}
+    sources = nnx.map_state(lambda path, _: source if path in paths else None, trained)
+    params = nnx.as_pure(trained)
+    state = pruning.remap_state(
+        nnx.as_pure(optimizer.opt_state), sources, params, fill=optimizer.tx.init(params)
+    )
+    nnx.update(optimizer.opt_state, nnx.state(state))
