@@ -66,6 +66,9 @@ struct GatherPlan {
   int64_t features_, reuse_;
 };
 
+// The nearest cache that holds the rows, if any does.
+enum class Distance { kL1, kL2, kFar };
+
 // One worker's rows.
 template <class T>
 class GatherSource {
@@ -78,11 +81,12 @@ class GatherSource {
     if (packs) packed_ = {scratch.take<A>(size), stride, stride, nullptr};
     if (packs) packed_.end = packed_.data + size;
     const int64_t bytes = packs ? plan.packed_bytes() : like.size() * sizeof(T);
-    is_far_ = bytes > kL2Bytes;
+    distance_ = bytes > kL2Bytes       ? Distance::kFar
+                : bytes > 2 * kL1Bytes ? Distance::kL2
+                                       : Distance::kL1;
   }
 
-  // Whether the rows are beyond the L2 cache, and so worth prefetching.
-  bool is_far() const { return is_far_; }
+  Distance distance() const { return distance_; }
 
   // Calls body(panel) with a Panel of T or of A that has a row per feature.
   template <class Body>
@@ -97,7 +101,8 @@ class GatherSource {
   }
 
  private:
-  bool packs_, is_far_;
+  bool packs_;
+  Distance distance_;
   Panel<A> packed_ = {};
   const T* origin_ = nullptr;
 };
@@ -118,14 +123,25 @@ class RowReader {
   }
 
   // Starts fetching the row of an entry some way after `entry`.
-  JSPARSE_INLINE void prefetch_after(int64_t entry) const {
-    constexpr int64_t kBytes = V * N * sizeof(S);
-    constexpr int64_t kAhead = std::clamp<int64_t>(8192 / kBytes, 8, 32);
-    const int32_t col = pattern_.indices[std::min(entry + kAhead, pattern_.capacity - 1)];
-    if (pattern_.has_column(col)) prefetch<Cache::kL2>(row(col), 0, kBytes);
+  JSPARSE_INLINE void prefetch_after(int64_t entry, Distance distance) const {
+    if (distance == Distance::kFar) {
+      fetch<Cache::kL2>(entry + std::clamp<int64_t>(8192 / kBytes, 8, 32));
+    } else if (kFillsLoadQueue && distance == Distance::kL2) {
+      fetch<Cache::kL1>(entry + 6);
+    }
   }
 
  private:
+  static constexpr int64_t kBytes = V * N * sizeof(S);
+  // With two loads to a line, those of a few long rows are all that the processor can wait for.
+  static constexpr bool kFillsLoadQueue = V >= 6 && 2 * N * sizeof(S) == kLineBytes;
+
+  template <Cache Into>
+  JSPARSE_INLINE void fetch(int64_t entry) const {
+    const int32_t col = pattern_.indices[std::min(entry, pattern_.capacity - 1)];
+    if (pattern_.has_column(col)) prefetch<Into>(row(col), 0, kBytes);
+  }
+
   Panel<const S> panel_;
   Prefix<S, N> tail_;
   Pattern pattern_;

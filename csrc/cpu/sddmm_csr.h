@@ -51,7 +51,8 @@ class CsrSddmm {
   [[gnu::noinline]] void dots(const SddmmPass<T>& pass, Panel<const S> b) {
     const Pattern pattern = pass.pattern;
     const RowReader<V, N, S> reader(b, pattern);
-    const bool is_far = source_.is_far(), fresh = pass.fresh;
+    const Distance distance = source_.distance();
+    const bool fresh = pass.fresh;
     Vec<A, N> partial[N] = {};
     int pending = 0;
     A* sums = pass.sums;
@@ -61,7 +62,7 @@ class CsrSddmm {
 #pragma GCC unroll 8
       for (int v = 0; v < V; ++v) left[v] = load<A, N>(a + v * N);
       for (int64_t e = entries.begin; e < entries.end; ++e) {
-        if (is_far) reader.prefetch_after(e);
+        reader.prefetch_after(e, distance);
         const int32_t col = pattern.indices[e];
         Vec<A, N> dot = {};
         if (pattern.has_column(col)) [[likely]] {

@@ -38,7 +38,7 @@ inline constexpr int kVectorBytes = 16, kRegisters = 32, kL2Bytes = 1 << 20;
 #else
 inline constexpr int kVectorBytes = 16, kRegisters = 16, kL2Bytes = 1 << 19;
 #endif
-inline constexpr int kLineBytes = 64;
+inline constexpr int kLineBytes = 64, kL1Bytes = 32 << 10;
 
 // How many elements of T one register holds, once they are widened for arithmetic.
 template <class T>

@@ -98,7 +98,6 @@ class BsrSpmm {
       : stride_(round_up(plan.panels.width, kLanes<T>)),
         cache_(p.pattern.cols, p.pattern.block_cols * stride_, scratch),
         packs_ahead_(cache_.expects_all(p.pattern.capacity / sharers)) {
-    constexpr int64_t kL1Bytes = 32 << 10;
     const int64_t term_bytes = p.pattern.block_cols * (p.pattern.block_rows + stride_) * sizeof(A);
     max_terms_ = std::clamp<int64_t>(kL1Bytes / term_bytes, 1, kMaxTerms);
     if (!std::is_same_v<T, A>) widened_ = scratch.take<A>(max_terms_ * p.pattern.block_size());

@@ -83,27 +83,28 @@ class CsrSpmm {
  private:
   template <bool Permuted, class S>
   void dispatch(const Spmm<T>& p, Panel<const S> x, Chunk chunk, Panel<A> out) const {
-    const bool is_far = source_.is_far();
+    const Distance distance = source_.distance();
     if (x.width <= kLanes<T>) {
       with_lanes_for<T>(x.width,
-                        [&]<int N>() { narrow_rows<N, Permuted>(p, x, chunk, out, is_far); });
+                        [&]<int N>() { narrow_rows<N, Permuted>(p, x, chunk, out, distance); });
     } else {
       with_constant<kMaxRowVectors - 1>(ceil_div(x.width, kLanes<T>) - 1, [&]<int More>() {
-        rows<More + 1, Permuted>(p, x, chunk, out, is_far);
+        rows<More + 1, Permuted>(p, x, chunk, out, distance);
       });
     }
   }
 
   template <int N, bool Permuted, class S>
   [[gnu::noinline]] static void narrow_rows(const Spmm<T>& p, Panel<const S> x, Chunk chunk,
-                                            Panel<A> out, bool is_far) {
+                                            Panel<A> out, Distance distance) {
     using Sum = Vec<A, N>;
     const Pattern pattern = p.pattern;
     const EntryValues<T, Permuted> values(p);
     const RowReader<1, N, S> reader(x, pattern);
     const Prefix<A, N> lanes(x.width);
     const auto add = [&](int64_t e, Sum& sum) __attribute__((always_inline)) {
-      if (is_far) reader.prefetch_after(e), values.prefetch_after(e);
+      reader.prefetch_after(e, distance);
+      if (distance == Distance::kFar) values.prefetch_after(e);
       const int32_t col = pattern.indices[e];
       if (pattern.has_column(col) && values.has(e)) [[likely]] {
         sum = multiply_add(splat<Sum>(values[e]), reader.vector(reader.row(col), 0), sum);
@@ -116,7 +117,7 @@ class CsrSpmm {
 
   template <int V, bool Permuted, class S>
   [[gnu::noinline]] static void rows(const Spmm<T>& p, Panel<const S> x, Chunk chunk, Panel<A> out,
-                                     bool is_far) {
+                                     Distance distance) {
     const Pattern pattern = p.pattern;
     const EntryValues<T, Permuted> values(p);
     const RowReader<V, kLanes<T>, S> reader(x, pattern);
@@ -125,7 +126,8 @@ class CsrSpmm {
       Vec<A> sums[V] = {};
       const Range entries = chunk.entries(pattern, row);
       for (int64_t e = entries.begin; e < entries.end; ++e) {
-        if (is_far) reader.prefetch_after(e), values.prefetch_after(e);
+        reader.prefetch_after(e, distance);
+        if (distance == Distance::kFar) values.prefetch_after(e);
         const int32_t col = pattern.indices[e];
         if (!pattern.has_column(col) || !values.has(e)) [[unlikely]]
           continue;
