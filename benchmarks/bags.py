@@ -37,13 +37,14 @@ class Bags:
     length: int = 20
     # The ids name this many different rows at most.
     vocabulary: int = 2_000_000
+    batch_count: int = _BATCHES
 
     @functools.cached_property
     def batches(self) -> np.ndarray:
         rng = np.random.default_rng(0)
         shares = np.cumsum(np.arange(1, self.vocabulary + 1) ** -1.05)
         ranks = np.searchsorted(
-            shares / shares[-1], rng.random((_BATCHES, self.bags * self.length))
+            shares / shares[-1], rng.random((self.batch_count, self.bags * self.length))
         )
         return rng.choice(self.rows, self.vocabulary, replace=False)[ranks].astype(np.int32)
 

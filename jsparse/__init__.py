@@ -1,6 +1,6 @@
 """Fast, differentiable sparse matrices for JAX."""
 
-from jsparse import init, layouts, optim, pruning
+from jsparse import cache, init, layouts, optim, pruning
 from jsparse._formats.compressed import BSR, CSR
 from jsparse._formats.pattern import Pattern
 from jsparse._formats.row_sparse import RowSparse
@@ -22,6 +22,7 @@ __all__ = [
     "RowSparse",
     "SparseProjection",
     "backend",
+    "cache",
     "concatenate",
     "embedding_bag",
     "gate",

@@ -1,0 +1,139 @@
+"""The cache's rules. One thread runs them, on arguments that have been checked."""
+
+import collections
+import uuid
+from typing import Any
+
+import jax
+import numpy as np
+
+from jsparse.cache._batch import group
+from jsparse.cache._device_rows import DeviceRows
+from jsparse.cache._directory import Directory
+from jsparse.cache._policy import Policy
+from jsparse.cache._stats import CacheStats
+from jsparse.cache._store import ABSENT, Store, parts
+
+
+class Engine:
+    """Every delta is in one place: pending in a slot, in the outbox, or in the store.
+
+    A push stays in the outbox, unchanged, until the store has acknowledged it. Nothing is pulled
+    while one waits there, so a pulled row holds all of this worker's deltas but its pending one.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        capacity: int,
+        rows: DeviceRows,
+        policy: Policy,
+        pull_bound: int,
+        push_bound: int,
+    ) -> None:
+        self.stats = CacheStats()
+        self._store, self._rows, self._policy = store, rows, policy
+        self._pull_bound, self._push_bound = pull_bound, push_bound
+        self._directory = Directory(capacity)
+        # Per slot, with a last element that the slot -1 reads and that is never written.
+        self._versions = np.full(capacity + 1, ABSENT, np.int64)
+        self._pending = np.zeros(capacity + 1, np.int64)
+        self._outbox: collections.deque[tuple[np.ndarray, ...]] = collections.deque()
+        self._worker, self._acknowledged = uuid.uuid4().hex, 0
+
+    def lookup(self, ids: np.ndarray) -> jax.Array:
+        self._send()
+        batch = group(ids)
+        slots = self._directory.find(batch.ids)
+        stale, rows, versions = self._store.pull(batch.ids, self._versions[slots], self._pull_bound)
+
+        missing = np.flatnonzero(slots < 0)
+        room = self._policy.admit(slots[slots >= 0], len(missing))
+        admitted = missing
+        if len(room) < len(missing):
+            by_repeats = np.argsort(-batch.counts[missing], kind="stable")
+            admitted = missing[np.sort(by_repeats[: len(room)])]
+        self.stats = self.stats._plus(
+            ids_looked_up=len(batch.order),
+            hits=len(slots) - len(missing),
+            misses=len(missing),
+            evictions=int(np.count_nonzero(self._directory.ids[room] >= 0)),
+            rows_pulled=len(stale),
+        )
+        self._settle(room[self._pending[room] > 0])
+        self._directory.assign(batch.ids[admitted], room)
+        slots[admitted] = room
+
+        if len(stale):
+            targets = slots[stale]
+            self._versions[targets[targets >= 0]] = versions[targets >= 0]
+            pulled = self._rows.write(targets, rows)
+        if len(admitted) < len(missing):
+            places = np.full(len(slots), -1)
+            places[stale] = np.arange(len(stale))
+            result = self._rows.read_with(batch, slots, pulled, places)
+        else:
+            result = self._rows.read(batch, slots, has_pending=bool(self._pending[slots].any()))
+        self._send()
+        return result
+
+    def update(self, ids: np.ndarray, deltas: Any) -> None:
+        batch = group(ids)
+        if len(batch.ids):
+            slots = self._directory.find(batch.ids)
+            counts = self._pending[slots] + batch.counts
+            due = (slots < 0) | (counts > self._push_bound)
+            totals = self._rows.add(batch, deltas, slots, due)
+            self._post(batch.ids[due], totals, counts[due])
+
+            held = np.flatnonzero(slots >= 0)
+            slots, counts, sent = slots[held], counts[held], (counts * due)[held]
+            self._pending[slots] = counts - sent
+            self._versions[slots] += sent
+            self._policy.touch(slots)
+            self.stats = self.stats._plus(ids_updated=len(batch.order))
+        self._send()
+
+    def push_pull(self, pull_ids: np.ndarray, push_ids: np.ndarray, deltas: Any) -> jax.Array:
+        self.update(push_ids, deltas)
+        return self.lookup(pull_ids)
+
+    def flush(self) -> None:
+        self.push_everything()
+        self._store.sync()
+
+    def push_everything(self) -> None:
+        self._send()
+        slots = np.flatnonzero(self._pending)
+        for part in parts(len(slots), self._store.shape[1]):
+            self._settle(slots[part])
+            self._send()
+
+    def reset_stats(self) -> None:
+        self.stats = CacheStats()
+
+    def _settle(self, slots: np.ndarray) -> None:
+        """Moves the pending deltas of `slots` to the outbox."""
+        if len(slots):
+            counts = self._pending[slots]
+            self._post(self._directory.ids[slots], self._rows.settle(slots), counts)
+            self._versions[slots] += counts
+            self._pending[slots] = 0
+
+    def _post(self, ids: np.ndarray, deltas: np.ndarray, counts: np.ndarray) -> None:
+        self._outbox.extend((ids[p], deltas[p], counts[p]) for p in parts(*deltas.shape))
+
+    def _send(self) -> None:
+        while self._outbox:
+            ids, deltas, counts = self._outbox[0]
+            try:
+                self._store.push(self._worker, self._acknowledged + 1, ids, deltas, counts)
+            except Exception as error:
+                error.add_note(
+                    "EmbeddingCache has kept every delta that it was given, and its next call will "
+                    "send them. Do not repeat an update."
+                )
+                raise
+            self._outbox.popleft()
+            self._acknowledged += 1
+            self.stats = self.stats._plus(rows_pushed=len(ids))

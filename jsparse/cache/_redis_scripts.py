@@ -1,0 +1,94 @@
+"""The Lua scripts that read and write a table in Redis. Each runs atomically, and may be repeated.
+
+A table is one hash, whose layout docs/cache.md states. Users' data depends on it: to change it,
+raise FORMAT. In every script KEYS[1] is the table. Lists travel as packed little-endian arrays, so
+neither Python nor the protocol handles rows one by one. An id stays 8 bytes, as Lua's numbers
+would round it.
+"""
+
+FORMAT = 1
+
+DESCRIBE = "return redis.call('HMGET', KEYS[1], 'format', 'rows', 'dim', 'dtype', 'token')"
+
+# ARGV: ids, rows, bytes per row. An upload that is abandoned expires.
+UPLOAD = """
+local ids, rows, size = ARGV[1], ARGV[2], tonumber(ARGV[3])
+local version = struct.pack('<i8', 0)
+for i = 0, #ids / 8 - 1 do
+  local row = rows:sub(size * i + 1, size * i + size)
+  redis.call('HSET', KEYS[1], '#' .. ids:sub(8 * i + 1, 8 * i + 8), version .. row)
+end
+redis.call('EXPIRE', KEYS[1], 3600)
+"""
+
+# KEYS[2] is the upload. ARGV: its number of rows, and then the table's fields and their values.
+PUBLISH = """
+if redis.call('EXISTS', KEYS[1]) == 1 then
+  return redis.call('UNLINK', KEYS[2])
+end
+if redis.call('HLEN', KEYS[2]) ~= tonumber(ARGV[1]) then
+  return redis.error_reply('ERR rows were lost during the upload')
+end
+redis.call('HSET', KEYS[2], unpack(ARGV, 2))
+redis.call('PERSIST', KEYS[2])
+redis.call('RENAME', KEYS[2], KEYS[1])
+"""
+
+# ARGV starts with the token, the bytes per row, and the ids.
+_OPEN = """
+if redis.call('HGET', KEYS[1], 'token') ~= ARGV[1] then
+  return redis.error_reply('ERR the table was deleted or replaced after it was opened')
+end
+local size, ids = tonumber(ARGV[2]), ARGV[3]
+local zeros = string.rep('\\0', 8 + size)
+local function fetch(i)
+  local field = '#' .. ids:sub(8 * i + 1, 8 * i + 8)
+  local record = redis.call('HGET', KEYS[1], field) or zeros
+  if #record ~= #zeros then error('a stored row has the wrong length') end
+  return record, (struct.unpack('<i8', record)), field
+end
+"""
+
+# Then: the caller's versions, and the bound. Returns, for each stale row, its position and record.
+PULL = f"""{_OPEN}
+local versions, bound, stale = ARGV[4], tonumber(ARGV[5]), {{}}
+for i = 0, #ids / 8 - 1 do
+  local record, version = fetch(i)
+  local held = struct.unpack('<i8', versions, 8 * i + 1)
+  if held < 0 or version < held or version - held > bound then
+    stale[#stale + 1] = struct.pack('<i8', i)
+    stale[#stale + 1] = record
+  end
+end
+return table.concat(stale)
+"""
+
+# Then: the counts, the deltas, struct's letter for the dtype, the worker and its sequence number.
+# Redis does not undo a script that fails, so nothing is written until everything is computed.
+PUSH = f"""{_OPEN}
+local counts, deltas, letter, worker = ARGV[4], ARGV[5], ARGV[6], 'worker:' .. ARGV[7]
+if tonumber(ARGV[8]) <= tonumber(redis.call('HGET', KEYS[1], worker) or 0) then return end
+
+-- Lua's stack is small, so a long row is added in pieces.
+local width, pieces = struct.size(letter), {{}}
+for start = 0, size - 1, 256 * width do
+  local length = math.min(256, (size - start) / width)
+  pieces[#pieces + 1] = {{start, length, '<' .. letter:rep(length)}}
+end
+
+local fields, records = {{}}, {{}}
+for i = 0, #ids / 8 - 1 do
+  local old, version, field = fetch(i)
+  local new = struct.pack('<i8', version + struct.unpack('<i8', counts, 8 * i + 1))
+  for _, piece in ipairs(pieces) do
+    local start, length, format = unpack(piece)
+    local row = {{struct.unpack(format, old, 9 + start)}}
+    local delta = {{struct.unpack(format, deltas, size * i + start + 1)}}
+    for j = 1, length do row[j] = row[j] + delta[j] end
+    new = new .. struct.pack(format, unpack(row, 1, length))
+  end
+  fields[i + 1], records[i + 1] = field, new
+end
+redis.call('HSET', KEYS[1], worker, ARGV[8])
+for i, field in ipairs(fields) do redis.call('HSET', KEYS[1], field, records[i]) end
+"""
