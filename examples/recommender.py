@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from absl import app, flags, logging
 
@@ -21,6 +22,7 @@ import jsparse
 
 _DATA = flags.DEFINE_string("data", None, "A folder with *ratings.dat and *movies.dat.")
 _EPOCHS = flags.DEFINE_integer("epochs", 3, "Passes over the training ratings.", lower_bound=1)
+_CACHE = flags.DEFINE_bool("cache", False, "Keep the tables on the host, behind small caches.")
 
 # A row is a bias and then this many factors.
 FACTORS, BATCH = 15, 512
@@ -115,6 +117,33 @@ def train_step(tables: Tables, state: Any, batch: Ratings, mean: float) -> tuple
     return OPTIMIZER.step(tables, grads, state)
 
 
+def new_cache(table: jax.Array) -> jsparse.cache.EmbeddingCache:
+    """A stored row ends with its Adagrad accumulator, which changes by addition too."""
+    store = jsparse.cache.ArrayStore(np.hstack([table, np.full_like(table, INITIAL_ACCUMULATOR)]))
+    return jsparse.cache.EmbeddingCache(store, len(table) // 10, policy="lfu", push_bound=10)
+
+
+@jax.jit
+def row_deltas(rows: Tables, batch: Ratings, mean: float) -> Tables:
+    tables = {name: own[:, : 1 + FACTORS] for name, own in rows.items()}
+    sums = {name: own[:, 1 + FACTORS :] for name, own in rows.items()}
+    new, state = train_step(tables, OPTIMIZER.init(tables)._replace(accumulator=sums), batch, mean)
+    return {name: jnp.hstack([new[name], state.accumulator[name]]) - rows[name] for name in rows}
+
+
+def cached_step(caches: dict[str, Any], batch: Ratings, mean: float) -> None:
+    """Trains the batch's distinct rows as small tables, and sends back how they changed."""
+    ids, rows = {}, {}
+    for name, cache in caches.items():
+        given = getattr(batch, name)
+        distinct = np.unique(given[given >= 0])
+        ids[name] = np.pad(distinct, (0, given.size - len(distinct)), constant_values=-1)
+        rows[name] = cache.lookup(ids[name])
+        batch = batch._replace(**{name: np.where(given < 0, -1, np.searchsorted(distinct, given))})
+    for name, deltas in row_deltas(rows, batch, mean).items():
+        caches[name].update(ids[name], deltas)
+
+
 def film_means(train: Ratings, films: np.ndarray) -> np.ndarray:
     """Each film's mean training score, or the overall mean if it has none."""
     counts = np.bincount(train.films, minlength=films.max() + 1)[films]
@@ -135,6 +164,7 @@ def main(_: list[str]) -> None:
     held_out, train = map(ratings.take, np.split(order, [len(order) // 10]))
     tables, mean = new_tables(ratings), float(train.scores.mean())
     state = OPTIMIZER.init(tables)
+    caches = {name: new_cache(table) for name, table in tables.items() if _CACHE.value}
     sizes = ", ".join(f"{len(table)} {name}" for name, table in tables.items())
     print(f"{len(order)} {'synthetic ' * (_DATA.value is None)}ratings; {sizes}")
 
@@ -146,11 +176,19 @@ def main(_: list[str]) -> None:
     for epoch in range(1, _EPOCHS.value + 1):
         start = time.perf_counter()
         for positions in rng.permutation(len(train.scores))[: steps * size].reshape(steps, size):
-            tables, state = train_step(tables, state, train.take(positions), mean)
+            if caches:
+                cached_step(caches, train.take(positions), mean)
+            else:
+                tables, state = train_step(tables, state, train.take(positions), mean)
+        for name, cache in caches.items():
+            cache.flush()
+            tables[name] = cache.store.read(np.arange(len(tables[name])))[:, : 1 + FACTORS]
         jax.block_until_ready(tables)
         milliseconds = 1e3 * (time.perf_counter() - start) / steps
         model = error(mean + predict(look_up(tables, held_out)))
         print(f"epoch {epoch}: held-out RMSE {model:.3f}, {milliseconds:.2f} ms a step", flush=True)
+    for name, cache in caches.items():
+        print(f"{name}: {cache.stats.miss_rate:.0%} of rows missed the cache")
     print(
         f"held-out RMSE: model {model:.3f}, film means "
         f"{error(film_means(train, held_out.films)):.3f}, global mean {error(mean):.3f}"

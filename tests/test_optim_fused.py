@@ -209,6 +209,10 @@ class RecommenderTest(base.TestCase):
         model, *baselines = self.errors(*flags)
         self.assertLess(model, 0.95 * min(baselines))
 
+    def test_learns_the_same_through_caches(self):
+        direct, cached = (self.errors("--epochs=1", flag)[0] for flag in ("--nocache", "--cache"))
+        self.assertAlmostEqual(cached, direct, delta=0.0015)
+
     def test_first_steps_match_a_dense_reference(self):
         spec = importlib.util.spec_from_file_location(
             "example", base.ROOT / "examples/recommender.py"

@@ -53,7 +53,7 @@ class Policy:
         return np.concatenate([free, victims])
 
     def _lowest(self, count: int, start: int, kept: int) -> np.ndarray:
-        """Up to `count` unpinned slots, lowest first, apart from the `kept` touched since `start`."""
+        """Up to `count` unpinned slots, lowest first, except the `kept` touched since `start`."""
         if count == 0:
             return self._shortlist[:0]
         # This length balances the cost of reading the list against that of making it.

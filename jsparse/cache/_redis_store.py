@@ -80,8 +80,7 @@ class RedisStore(Store):
 
         server, token = _Server(op, client, name, retries), uuid.uuid4().hex
         if server.run(scripts.DESCRIBE)[0] is None:
-            # The braces keep both keys on one node of a cluster.
-            upload, uploaded = f"{{{name}}}:upload:{token}", 0 if table is None else rows
+            upload, uploaded = f"{name}:upload:{token}", 0 if table is None else rows
             for part in parts(uploaded, dim):
                 ids, values = _packed(np.arange(part.start, part.stop)), _packed(table[part], dtype)
                 server.run(scripts.UPLOAD, ids, values, dim * dtype.itemsize, keys=[upload])
@@ -146,7 +145,7 @@ class _Server:
                 client, socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS
             )
             weakref.finalize(self, client.close).atexit = False  # caches flush at exit
-        elif not isinstance(client, redis.Redis | redis.RedisCluster):
+        elif not isinstance(client, redis.Redis):
             raise TypeError(
                 f"{op}: client must be a redis.Redis or a URL, got {_checks.describe(client)}."
             )
