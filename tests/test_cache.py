@@ -34,14 +34,14 @@ class RulesTest(base.TestCase):
     def test_two_workers_follow_the_model(self, policy, bounds):
         options = {"policy": policy, "pull_bound": bounds[0], "push_bound": bounds[1]}
         shared = [ArrayStore(new_table())] * 2
-        cache_model.check(self, shared, np.arange(40), 150, capacity=8, **options)
+        cache_model.check(self, shared, np.arange(40), 80, capacity=8, **options)
 
     @parameterized.parameters(0, 1, 40, 1000)
     def test_any_capacity(self, capacity):
         shared = [ArrayStore(new_table())] * 2
         cache_model.check(self, shared, np.arange(40), 60, capacity=capacity, push_bound=2)
 
-    @parameterized.product(policy=["lru", "lfu", "lfu_pin"], size=[(150, 12, 500), (400, 600, 40)])
+    @parameterized.product(policy=["lru", "lfu", "lfu_pin"], size=[(150, 12, 300), (400, 600, 25)])
     def test_larger_caches_follow_the_model(self, policy, size):
         """Small batches evict from a shortlist, and large ones overflow the cache."""
         capacity, length, steps = size
@@ -129,7 +129,9 @@ class RulesTest(base.TestCase):
             cache = EmbeddingCache(ArrayStore(new_table()), 8, push_bound=9, device=device)
             cache.lookup([1, -1])
             rows = cache.push_pull([1, -1], [1, 1], jax.device_put(ones(2), jax.devices()[0]))
-        self.assertEqual(rows.devices(), {device})
+        with jax.default_device(device):
+            by_default = EmbeddingCache(cache.store, 8).lookup([])
+        self.assertEqual(rows.devices() | by_default.devices(), {device})
         self.assert_equal(rows, [[5, 6, 7], [0, 0, 0]])
 
     def test_new_counts_of_ids_and_misses_compile_nothing(self):

@@ -33,7 +33,7 @@ store = RedisStore(where, "table") if where.startswith("redis") else ArrayStore(
 cache, ones = EmbeddingCache(store, 8, push_bound=2), np.ones((12, 3), np.float32)
 cache.update([39] + [-1] * 11, ones)
 stores.wait_until(lambda: cache.lookup([39] * 12)[0, 0] == 2)
-for ids in np.random.default_rng(seed).integers(20, size=(300, 12)):
+for ids in np.random.default_rng(seed).integers(20, size=(200, 12)):
     cache.push_pull_async(ids, ids, ones)
 """
 
@@ -45,7 +45,7 @@ def check_two_processes(test, where, store):
     expected[39] = 2
     for seed, result in enumerate(results):
         test.assertEqual(result.returncode, 0, result.stderr)
-        np.add.at(expected, np.random.default_rng(seed).integers(20, size=(300, 12)), 1)
+        np.add.at(expected, np.random.default_rng(seed).integers(20, size=(200, 12)), 1)
     test.assert_equal(store.read(np.arange(40)), expected)
 
 

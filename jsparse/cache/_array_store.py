@@ -82,7 +82,8 @@ class _SharedFile:
 
     def __init__(self, table: np.memmap) -> None:
         self.table = table
-        self._handle = open(f"{os.path.realpath(str(table.filename))}.versions", "a+b")  # noqa: SIM115
+        path = os.path.realpath(str(table.filename))
+        self._handle = open(f"{path}.versions", "a+b")  # noqa: SIM115
         weakref.finalize(self, self._handle.close).atexit = False  # caches flush at exit
         with self.locked():
             if os.fstat(self._handle.fileno()).st_size < 8 * len(table):

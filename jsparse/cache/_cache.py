@@ -193,5 +193,5 @@ class EmbeddingCache:
 
 
 def _default_device() -> jax.Device:
-    chosen = jax.config.jax_default_device  # a device, a platform's name, or None
+    chosen = jax.default_device.value  # a device, a platform's name, or None
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]

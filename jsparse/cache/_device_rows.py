@@ -5,6 +5,7 @@ In a list of slots, -1 means none.
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -52,21 +53,21 @@ class DeviceRows:
         rows = _values(self._stored, self._pending, _indices(slots), others, _indices(places))
         return _take(rows, batch.spread(np.arange(len(slots))))
 
-    def add(self, batch: Batch, deltas: Any, slots: np.ndarray, due: np.ndarray) -> np.ndarray:
-        """Adds each id's deltas to its slot. Returns the totals that are `due`, as settled."""
+    def sum_by_id(self, batch: Batch, deltas: Any) -> jax.Array:
         order = np.full(deltas.size // deltas.shape[-1], -1, np.int32)
         order[: len(batch.order)] = batch.order
-        starts = _padded(batch.starts[1:], np.int32, batch.starts[-1])
+        ends = _padded(batch.starts[1:], np.int32, batch.starts[-1])
         deltas = jax.device_put(deltas, self._device)
         # Waited for, because `deltas` may share the caller's memory.
-        sums = _sum(deltas, order, starts, self._pending.dtype).block_until_ready()
-        return self._settle(slots, due, sums)
+        return _sum(deltas, order, ends, self._pending.dtype).block_until_ready()
 
-    def settle(self, slots: np.ndarray) -> np.ndarray:
-        """Moves the slots' pending deltas into their stored rows, and returns those deltas."""
-        return self._settle(slots, np.ones(len(slots), bool), None)
+    def add_to_stored(self, slots: np.ndarray, sums: jax.Array) -> np.ndarray:
+        """A faster `settle` of all the slots, for when they have nothing pending."""
+        self._stored = _add(self._stored, _indices(slots), sums)
+        return np.asarray(sums)[: len(slots)]
 
-    def _settle(self, slots: np.ndarray, due: np.ndarray, sums: jax.Array | None) -> np.ndarray:
+    def settle(self, slots: np.ndarray, due: np.ndarray, sums: Any = None) -> np.ndarray:
+        """Adds `sums` to the pending deltas. Moves those `due` to the rows, and returns them."""
         self._stored, self._pending, totals = _settle(
             self._stored, self._pending, _indices(slots), _padded(due, bool, False), sums
         )
@@ -80,7 +81,7 @@ class DeviceRows:
 
 def _padded(array: np.ndarray, dtype: Any, fill: Any) -> np.ndarray:
     shape = (1 << (max(len(array), _SHORTEST_LIST) - 1).bit_length(), *array.shape[1:])
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     result = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
     result[: len(array)], result[len(array) :] = array, fill
@@ -98,6 +99,14 @@ def _set(table: jax.Array, slots: jax.Array, rows: jax.Array) -> jax.Array:
 _write = jax.jit(_set, donate_argnums=0)
 
 
+@functools.partial(jax.jit, donate_argnums=0)
+def _add(table: jax.Array, slots: jax.Array, deltas: jax.Array) -> jax.Array:
+    if table.dtype == deltas.dtype:
+        return table.at[slots].add(deltas, mode="drop", wrap_negative_indices=False)
+    rows = bags.take(table, slots).astype(deltas.dtype) + deltas
+    return _set(table, slots, rows.astype(table.dtype))
+
+
 @jax.jit
 def _take(table: jax.Array, slots: jax.Array) -> jax.Array:
     flat = slots.ravel() if slots.size else jnp.full(1, -1, jnp.int32)
@@ -108,9 +117,8 @@ def _take(table: jax.Array, slots: jax.Array) -> jax.Array:
 def _values(
     stored: jax.Array, pending: jax.Array, slots: jax.Array, others: Any, places: Any
 ) -> jax.Array:
-    rows = (bags.take(stored, slots).astype(pending.dtype) + bags.take(pending, slots)).astype(
-        stored.dtype
-    )
+    rows = bags.take(stored, slots).astype(pending.dtype) + bags.take(pending, slots)
+    rows = rows.astype(stored.dtype)
     return rows if others is None else jnp.where(slots[:, None] < 0, _take(others, places), rows)
 
 
@@ -125,7 +133,5 @@ def _settle(
     stored: jax.Array, pending: jax.Array, slots: jax.Array, due: jax.Array, sums: jax.Array | None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     totals = bags.take(pending, slots) if sums is None else bags.take(pending, slots) + sums
-    settled = jnp.where(due, slots, -1)
-    rows = (bags.take(stored, settled).astype(totals.dtype) + totals).astype(stored.dtype)
     pending = _set(pending, slots, jnp.where(due[:, None], 0, totals))
-    return _set(stored, settled, rows), pending, totals
+    return _add(stored, jnp.where(due, slots, -1), totals), pending, totals

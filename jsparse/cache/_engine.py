@@ -83,7 +83,11 @@ class Engine:
             slots = self._directory.find(batch.ids)
             counts = self._pending[slots] + batch.counts
             due = (slots < 0) | (counts > self._push_bound)
-            totals = self._rows.add(batch, deltas, slots, due)
+            sums = self._rows.sum_by_id(batch, deltas)
+            if self._push_bound == 0:
+                totals = self._rows.add_to_stored(slots, sums)
+            else:
+                totals = self._rows.settle(slots, due, sums)
             self._post(batch.ids[due], totals, counts[due])
 
             held = np.flatnonzero(slots >= 0)
@@ -116,7 +120,8 @@ class Engine:
         """Moves the pending deltas of `slots` to the outbox."""
         if len(slots):
             counts = self._pending[slots]
-            self._post(self._directory.ids[slots], self._rows.settle(slots), counts)
+            totals = self._rows.settle(slots, np.ones(len(slots), bool))
+            self._post(self._directory.ids[slots], totals, counts)
             self._versions[slots] += counts
             self._pending[slots] = 0
 

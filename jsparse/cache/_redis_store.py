@@ -84,9 +84,8 @@ class RedisStore(Store):
             for part in parts(uploaded, dim):
                 ids, values = _packed(np.arange(part.start, part.stop)), _packed(table[part], dtype)
                 server.run(scripts.UPLOAD, ids, values, dim * dtype.itemsize, keys=[upload])
-            fields = dict(format=scripts.FORMAT, rows=rows, dim=dim, dtype=dtype.name, token=token)  # noqa: C408
-            pairs = itertools.chain(*fields.items())
-            server.run(scripts.PUBLISH, uploaded, *pairs, keys=[name, upload])
+            header = "format", scripts.FORMAT, "rows", rows, "dim", dim, "dtype", dtype.name
+            server.run(scripts.PUBLISH, uploaded, *header, "token", token, keys=[name, upload])
             if server.run(scripts.DESCRIBE)[0] is None:
                 raise ValueError(f"{op}: the key {name!r} holds other data. Choose another name.")
 
