@@ -1,6 +1,7 @@
 """The cache's stores: files, a real Redis server, worker processes and broken connections."""
 
 import concurrent.futures
+import fcntl
 import struct
 import sys
 import tempfile
@@ -64,6 +65,18 @@ class ArrayStoreTest(base.TestCase):
     def test_two_processes(self):
         np.save(self.path, 0 * TABLE)
         check_two_processes(self, str(self.path), ArrayStore(self.path))
+
+    def test_a_push_waits_for_the_lock_on_the_file(self):
+        np.save(self.path, TABLE)
+        cache = EmbeddingCache(ArrayStore(self.path), 8)
+        cache.update([1, 2], ONES)  # compiles
+        with open(f"{self.path}.versions", "rb") as versions:
+            fcntl.flock(versions, fcntl.LOCK_EX)
+            future = cache.update_async([1, 2], ONES)
+            self.assertRaises(TimeoutError, future.result, 0.2)
+            self.assertEqual(np.fromfile(versions, "<i8")[:4].tolist(), [0, 1, 1, 0])
+        future.result()
+        self.assert_equal(np.load(self.path)[1:3], TABLE[1:3] + 2)
 
     def test_ids_past_32_bits(self):
         table = np.lib.format.open_memmap(self.path, "w+", np.float32, (2**32 + 8, DIM))
