@@ -74,6 +74,29 @@ JSPARSE_DEVICE Float16 to_float16(float value) {
   return result;
 }
 
+// Rounds two floats to a 16-bit type, in one register.
+template <class T>
+JSPARSE_DEVICE uint32_t to_pair(float low, float high) {
+  uint32_t result;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
+  }
+  return result;
+}
+
+// To within two units in the last place. Subnormal results become zero.
+JSPARSE_DEVICE float power_of_two(float exponent) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent));
+  return result;
+}
+
+// Never fused with a sum that follows.
+JSPARSE_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+JSPARSE_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+
 // Rounds the bits of a float. Left to themselves, the tensor cores would truncate them.
 JSPARSE_DEVICE uint32_t to_tf32(uint32_t bits) {
   uint32_t result;

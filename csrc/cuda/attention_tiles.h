@@ -1,0 +1,103 @@
+// The shapes of attention's tiles, and where they lie in shared memory.
+#pragma once
+
+#include <cmath>
+
+#include "cuda/pack.h"
+
+namespace jsparse::cuda::fused_attention {
+
+enum class Pass { kForward, kQueryGradient, kKeyGradient };
+
+inline constexpr int kWarpRows = 16;
+inline constexpr int kMaxWarps = 4, kMaxThreads = kMaxWarps * kWarpSize;
+inline constexpr int kLinePacks = 8;  // a cache line, and one pass over the banks
+
+// What the key gradient needs to know of a query. It is one pack, so that cp.async can fetch it.
+template <class A>
+struct alignas(kPackBytes) QueryTerms {
+  A log_sum;
+  A mean;  // of the gradient of the query's weights, under those weights: dout . out
+};
+
+// A tile's row holds kWidth elements of one head at one position.
+template <class T_, int kWidth_, Pass kPass>
+struct Tiles {
+  using T = T_;
+  using A = Accumulator<T>;
+  static constexpr int kWidth = kWidth_;
+  static constexpr bool kByKeys = kPass == Pass::kKeyGradient;
+  static constexpr bool kTensorCores = sizeof(T) == 2;
+  static constexpr int kRowPacks = kWidth / kPackSize<T>, kRowBytes = kRowPacks * kPackBytes;
+
+  // The operands that a warp owns rows of: q; q and dout; or k and v.
+  static constexpr int kOwned = kPass == Pass::kForward ? 1 : 2;
+  // The positions of the other side in a step. Wider rows leave room for fewer.
+  static constexpr int kStep = kTensorCores && kOwned == 1 ? 64 : 8192 / kRowBytes;
+
+  static constexpr int kOwnBytes = kWarpRows * kRowBytes, kStepBytes = kStep * kRowBytes;
+  static constexpr int kStageBytes = 2 * kStepBytes + (kByKeys ? kStep * kPackBytes : 0);
+  static constexpr int kWarpBytes = kOwned * kOwnBytes;
+  static constexpr int kBlocksPerMultiprocessor =
+      kWidth == 64 && sizeof(T) <= 4 && !kByKeys ? 3 : 2;
+  static_assert(2 * kStageBytes + kMaxWarps * kWarpBytes <= 99 << 10,
+                "sm_86 and sm_89 give a thread block at most 99 KB");
+
+  static constexpr int shared_bytes(int warps) { return 2 * kStageBytes + warps * kWarpBytes; }
+
+  JSPARSE_DEVICE static char* step_tile(int stage, int operand) {
+    return shared_memory() + stage * kStageBytes + operand * kStepBytes;
+  }
+  JSPARSE_DEVICE static QueryTerms<A>* step_terms(int stage) {
+    return reinterpret_cast<QueryTerms<A>*>(step_tile(stage, 2));
+  }
+  JSPARSE_DEVICE static char* own_tile(int operand) {
+    return step_tile(2, 0) + threadIdx.x / kWarpSize * kWarpBytes + operand * kOwnBytes;
+  }
+
+  // In bytes. Packs are permuted within each line, so that the same pack of 8 rows is in 8 banks.
+  JSPARSE_DEVICE static unsigned offset(unsigned row, unsigned pack) {
+    return row * kRowBytes + (pack ^ row % kLinePacks) * kPackBytes;
+  }
+
+  // The pack `packs` on and `rows` down from the offset `base`. `rows` is a multiple of 8, and
+  // `packs` shares no bits with the base's pack. Constants mostly fold into the instruction.
+  JSPARSE_DEVICE static char* at(char* tile, unsigned base, unsigned rows, unsigned packs) {
+    return tile + (base ^ packs % kLinePacks * kPackBytes) +
+           (rows * kRowPacks + packs / kLinePacks * kLinePacks) * kPackBytes;
+  }
+};
+
+// A warp's matrix of 16 rows in registers, laid out like the result of mma. The lanes form 8 groups
+// of 4. Element [j][r] is in the row own_row(r / 2) and the column own_column(j, r % 2).
+template <class A, int kColumns>
+using Fragments = A[kColumns / 8][4];
+
+JSPARSE_DEVICE int lane() { return threadIdx.x % kWarpSize; }
+JSPARSE_DEVICE int member() { return threadIdx.x % 4; }
+JSPARSE_DEVICE int own_row(int half) { return lane() / 4 + 8 * half; }
+JSPARSE_DEVICE int own_column(int j, int odd) { return 8 * j + 2 * member() + odd; }
+
+// Calls visit(j, r) for each of a thread's elements.
+template <int kColumns, class Visit>
+JSPARSE_DEVICE void for_each_element(Visit visit) {
+#pragma unroll
+  for (int j = 0; j < kColumns / 8; ++j) {
+#pragma unroll
+    for (int r = 0; r < 4; ++r) visit(j, r);
+  }
+}
+
+// Over the four lanes that share a row. All of them get the same bits.
+template <class A>
+JSPARSE_DEVICE A row_total(A value) {
+  value += __shfl_xor_sync(kAllLanes, value, 1);
+  return value + __shfl_xor_sync(kAllLanes, value, 2);
+}
+template <class A>
+JSPARSE_DEVICE A row_maximum(A value) {
+  value = std::fmax(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return std::fmax(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
+}  // namespace jsparse::cuda::fused_attention
