@@ -10,6 +10,7 @@ from jsparse._ops.assemble import concatenate, split_matrix, values_at
 from jsparse._ops.embeddings import embedding_bag, gather_rows
 from jsparse._ops.projection import SparseProjection
 from jsparse._ops.sddmm import sddmm
+from jsparse._ops.softmax import softmax
 from jsparse._ops.spmm import spmm
 from jsparse._ops.weights import gate, l2_normalize
 
@@ -33,6 +34,7 @@ __all__ = [
     "optim",
     "pruning",
     "sddmm",
+    "softmax",
     "split",
     "split_matrix",
     "spmm",

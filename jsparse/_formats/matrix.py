@@ -245,7 +245,7 @@ class SparseMatrix:
     def _clean_values(self, op: str) -> jax.Array:
         """The values with zeros for padding, which may hold NaN that would reach a gradient."""
         pattern, values = self.pattern, self._checked_values(op)
-        if isinstance(pattern, StaticPattern) and pattern._entries == pattern.capacity:
+        if not pattern._may_have_padding:
             return values
         live = jnp.expand_dims(pattern.indices >= 0, range(1, values.ndim))
         return jnp.where(live, values, jnp.zeros_like(values))

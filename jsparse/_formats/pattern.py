@@ -145,6 +145,10 @@ class Pattern(abc.ABC):
     def _stencil_runs(self) -> StencilRuns | None:
         return None
 
+    @property
+    def _may_have_padding(self) -> bool:
+        return True
+
     @abc.abstractmethod
     def _index(self, op: str) -> Index:
         """The primitives' operands."""
@@ -205,6 +209,10 @@ class StaticPattern(Pattern):
     @functools.cached_property
     def _entries(self) -> int:
         return int(np.count_nonzero(self.indices >= 0))
+
+    @property
+    def _may_have_padding(self) -> bool:
+        return self._entries < self.capacity
 
     @functools.cached_property
     def _device_index(self) -> Index:

@@ -1,0 +1,113 @@
+"""softmax along the rows of a sparse matrix."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jsparse import _checks, _settings
+from jsparse._formats import slots
+from jsparse._formats.slots import Matrix
+from jsparse._native.backends import current_backend, use_library
+from jsparse._ops.arguments import as_dense, float_values
+from jsparse._primitives import segments
+from jsparse._primitives.index import Index
+from jsparse._primitives.products import accumulator_dtype
+
+
+def softmax(A: Matrix, *, scale: Any = 1.0, mask: Any = None) -> Matrix:
+    """Computes the softmax of `scale * A` along each row, over the row's stored entries.
+
+    A position that is not stored counts as -inf, not as 0. Duplicate entries stay separate, as
+    parallel edges of a graph do: each gets its own share.
+
+    Args:
+      A: the scores, as a `CSR` or a `BSR`. Half-precision ones are computed in float32.
+      scale: a real scalar. It may be traced, and has a gradient.
+      mask: booleans that broadcast to the shape of `A.values`. False leaves an element out,
+        whatever it holds, and so does a score of -inf.
+
+    Returns:
+      A matrix with the pattern and dtype of `A`. Padding and what is left out get zeros and zero
+      gradients, even if that is a whole row.
+
+    Example:
+      >>> A = jsparse.CSR.from_coo([0, 0, 1], [0, 2, 1], [1000.0, 1000.0, -3.0], shape=(3, 3))
+      >>> print(jsparse.softmax(A).to_dense())
+      [[0.5 0.  0.5]
+       [0.  1.  0. ]
+       [0.  0.  0. ]]
+      >>> print(jsparse.softmax(A, mask=jnp.array([True, False, False])).values)
+      [1. 0. 0.]
+    """
+    op = "softmax"
+    values, pattern = float_values(op, A), A.pattern
+    weights = _softmax(
+        pattern._index(op),
+        values,
+        _settings.as_number(op, "scale", scale, "finite"),
+        None if mask is None else _as_mask(op, mask, values.shape),
+        padded=pattern._may_have_padding,
+    )
+    return A._unchecked(weights, pattern)
+
+
+def _as_mask(op: str, mask: Any, shape: tuple[int, ...]) -> jax.Array:
+    mask = as_dense(op, "mask", mask)
+    if mask.dtype != jnp.bool_:
+        raise TypeError(
+            f"{op}: mask must be boolean, with True for what is kept, got "
+            f"{_checks.describe(mask)}. Add a bias to the values instead, or compare it with 0."
+        )
+    sizes = zip(reversed(mask.shape), reversed(shape), strict=False)
+    if mask.ndim > len(shape) or any(own not in (1, full) for own, full in sizes):
+        raise ValueError(
+            f"{op}: mask must broadcast to the shape of A.values, {shape}, got {mask.shape}. To "
+            "read a dense mask on the pattern, use jsparse.values_at."
+        )
+    return mask
+
+
+@functools.partial(jax.jit, static_argnames="padded", inline=True)
+def _softmax(
+    index: Index, values: jax.Array, scale: Any, mask: jax.Array | None, *, padded: bool
+) -> jax.Array:
+    wide = values.astype(accumulator_dtype(values.dtype))
+    kept = wide != -jnp.inf
+    if padded:
+        kept &= slots.per_slot(index.indices >= 0, values)
+    if mask is not None:
+        kept &= jnp.broadcast_to(mask, values.shape)
+    # The inner `where` keeps what is left out, which may be NaN, from the scale's gradient.
+    scores = jnp.where(kept, jnp.asarray(scale, wide.dtype) * jnp.where(kept, wide, 0), -jnp.inf)
+    blocks = scores if scores.ndim == 3 else scores[:, None, None]
+    weights = _normalize(current_backend(), index, blocks).reshape(values.shape)
+    # And this one drops its cotangent, which the log of a zero weight makes infinite.
+    return jnp.where(kept, weights, 0).astype(values.dtype)
+
+
+def _spread(index: Index, per_row: jax.Array, blocks: jax.Array) -> jax.Array:
+    return segments.spread(index, per_row, blocks.shape[1])[:, :, None]
+
+
+# The back end is an argument because the rule may be traced after its context has ended.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _normalize(backend: Any, index: Index, scores: jax.Array) -> jax.Array:
+    """The softmax of blocks in which everything that is left out is -inf."""
+    with use_library(backend):
+        peaks = segments.maxima(index, scores.max(2))
+        peaks = _spread(index, jnp.where(peaks == -jnp.inf, 0, peaks), scores)
+        # XLA may fuse the scaling into the subtraction, where a huge peak would not cancel itself.
+        terms = jnp.exp(jnp.where(scores == peaks, 0, scores - peaks))
+        # A row's largest term is 1, so only a row of nothing sums to less.
+        return terms * _spread(index, 1 / jnp.maximum(segments.sums(index, terms.sum(2)), 1), terms)
+
+
+@_normalize.defjvp
+def _normalize_jvp(backend: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Needs only the result, so the gradient keeps one array and takes no maximum."""
+    index, weights = primals[0], _normalize(backend, *primals)
+    terms = weights * tangents[1]
+    with use_library(backend):
+        return weights, terms - weights * _spread(index, segments.sums(index, terms.sum(2)), terms)
