@@ -12,12 +12,13 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 from absl import app, flags, logging
 
-from benchmarks import bags, bsr, csr, harness, report, rewiring, sweeps
+from benchmarks import bags, bsr, csr, gat, harness, report, rewiring, sweeps
 
 _ALL_TABLES = {
     "csr": csr.forward_table,
     "csr-step": csr.step_table,
     "real": csr.real_table,
+    "gat": gat.table,
     "bsr": bsr.table,
     "bags": bags.table,
     "scaling": sweeps.scaling_table,

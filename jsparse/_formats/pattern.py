@@ -62,6 +62,14 @@ class Pattern(abc.ABC):
         return from_csr("Pattern.from_csr", indptr, indices, shape, block_shape)
 
     @staticmethod
+    def from_coo(rows: Any, cols: Any, shape: Shape, block_shape: Shape = (1, 1)) -> "Pattern":
+        """Builds a pattern from positions in any order, as `CSR.from_coo` does a matrix.
+
+        To bring data on the entries into the pattern's order too, use `sort_edges`.
+        """
+        return from_coo("Pattern.from_coo", rows, cols, shape, block_shape)[0]
+
+    @staticmethod
     def from_mask(mask: Any, block_shape: Shape = (1, 1)) -> "Pattern":
         """Builds a static pattern from a concrete matrix that is non-zero for each stored block.
 
@@ -100,6 +108,11 @@ class Pattern(abc.ABC):
     @property
     def is_dynamic(self) -> bool:
         return isinstance(self, DynamicPattern)
+
+    def coordinates(self) -> tuple[jax.Array, jax.Array]:
+        """Each slot's row and column, counting blocks: int32 [capacity], with -1 for padding."""
+        rows, cols = self._coordinates("coordinates")
+        return jnp.array(rows), jnp.array(cols)
 
     def dynamic(self, capacity: int | None = None) -> "Pattern":
         """This pattern with its indices as leaves, padded to `capacity` slots if that is given."""
