@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jsparse import _checks, _settings
 from jsparse._formats import slots
 from jsparse._formats.slots import Matrix
-from jsparse._native.backends import current_backend, use_library
+from jsparse._native.backends import current_backend
 from jsparse._ops.arguments import as_dense, float_values
-from jsparse._primitives import segments
 from jsparse._primitives.index import Index
 from jsparse._primitives.products import accumulator_dtype
+from jsparse._primitives.softmax import normalize
 
 
 def softmax(A: Matrix, *, scale: Any = 1.0, mask: Any = None) -> Matrix:
@@ -82,32 +82,6 @@ def _softmax(
     # The inner `where` keeps what is left out, which may be NaN, from the scale's gradient.
     scores = jnp.where(kept, jnp.asarray(scale, wide.dtype) * jnp.where(kept, wide, 0), -jnp.inf)
     blocks = scores if scores.ndim == 3 else scores[:, None, None]
-    weights = _normalize(current_backend(), index, blocks).reshape(values.shape)
+    weights = normalize(current_backend(), index, blocks).reshape(values.shape)
     # And this one drops its cotangent, which the log of a zero weight makes infinite.
     return jnp.where(kept, weights, 0).astype(values.dtype)
-
-
-def _spread(index: Index, per_row: jax.Array, blocks: jax.Array) -> jax.Array:
-    return segments.spread(index, per_row, blocks.shape[1])[:, :, None]
-
-
-# The back end is an argument because the rule may be traced after its context has ended.
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _normalize(backend: Any, index: Index, scores: jax.Array) -> jax.Array:
-    """The softmax of blocks in which everything that is left out is -inf."""
-    with use_library(backend):
-        peaks = segments.maxima(index, scores.max(2))
-        peaks = _spread(index, jnp.where(peaks == -jnp.inf, 0, peaks), scores)
-        # XLA may fuse the scaling into the subtraction, where a huge peak would not cancel itself.
-        terms = jnp.exp(jnp.where(scores == peaks, 0, scores - peaks))
-        # A row's largest term is 1, so only a row of nothing sums to less.
-        return terms * _spread(index, 1 / jnp.maximum(segments.sums(index, terms.sum(2)), 1), terms)
-
-
-@_normalize.defjvp
-def _normalize_jvp(backend: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """Needs only the result, so the gradient keeps one array and takes no maximum."""
-    index, weights = primals[0], _normalize(backend, *primals)
-    terms = weights * tangents[1]
-    with use_library(backend):
-        return weights, terms - weights * _spread(index, segments.sums(index, terms.sum(2)), terms)

@@ -1,0 +1,37 @@
+"""The softmax along a pattern's rows, on plain arrays."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jsparse._native.backends import use_library
+from jsparse._primitives import segments
+from jsparse._primitives.index import Index
+
+
+def _spread(index: Index, per_row: jax.Array, blocks: jax.Array) -> jax.Array:
+    return segments.spread(index, per_row, blocks.shape[1])[:, :, None]
+
+
+# The back end is an argument because the rule may be traced after its context has ended.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def normalize(backend: Any, index: Index, scores: jax.Array) -> jax.Array:
+    """The softmax of blocks in which everything that is left out is -inf."""
+    with use_library(backend):
+        peaks = segments.maxima(index, scores.max(2))
+        peaks = _spread(index, jnp.where(peaks == -jnp.inf, 0, peaks), scores)
+        # XLA may fuse the scaling into the subtraction, where a huge peak would not cancel itself.
+        terms = jnp.exp(jnp.where(scores == peaks, 0, scores - peaks))
+        # A row's largest term is 1, so only a row of nothing sums to less.
+        return terms * _spread(index, 1 / jnp.maximum(segments.sums(index, terms.sum(2)), 1), terms)
+
+
+@normalize.defjvp
+def _normalize_jvp(backend: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Needs only the result, so the gradient keeps one array and takes no maximum."""
+    index, weights = primals[0], normalize(backend, *primals)
+    terms = weights * tangents[1]
+    with use_library(backend):
+        return weights, terms - weights * _spread(index, segments.sums(index, terms.sum(2)), terms)
