@@ -7,9 +7,12 @@ from jsparse._formats.row_sparse import RowSparse
 from jsparse._formats.trees import merge, split
 from jsparse._native.backends import backend
 from jsparse._ops.assemble import concatenate, split_matrix, values_at
+from jsparse._ops.edges import outer_sum, sort_edges
+from jsparse._ops.attention import attention
 from jsparse._ops.embeddings import embedding_bag, gather_rows
 from jsparse._ops.projection import SparseProjection
 from jsparse._ops.sddmm import sddmm
+from jsparse._ops.softmax import softmax
 from jsparse._ops.spmm import spmm
 from jsparse._ops.weights import gate, l2_normalize
 
@@ -21,6 +24,7 @@ __all__ = [
     "Pattern",
     "RowSparse",
     "SparseProjection",
+    "attention",
     "backend",
     "concatenate",
     "embedding_bag",
@@ -31,8 +35,11 @@ __all__ = [
     "layouts",
     "merge",
     "optim",
+    "outer_sum",
     "pruning",
     "sddmm",
+    "softmax",
+    "sort_edges",
     "split",
     "split_matrix",
     "spmm",
