@@ -1,7 +1,7 @@
 # One library per instruction set. In a single library, the linker could keep the AVX-512 copy of
 # an inline function for every caller.
 add_handlers(cpu_handlers ffi/cpu_binding.h ../ffi/distinct.cc ../ffi/clean_offsets.cc ../ffi/group.cc detect.cc device.cc
-             distinct.cc group.cc ../ffi/attention.cc)
+             distinct.cc group.cc)
 
 function(add_cpu_back_end isa)
   add_back_end(${isa} attention.cc attention_gradient.cc row_max.cc scratch.cc sddmm.cc spmm.cc update_rows.cc)

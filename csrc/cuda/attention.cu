@@ -157,15 +157,18 @@ const T* packed(const Device& device, const T* data, int64_t rows, int64_t dim) 
 template <class T>
 Side<T> packed_side(const Device& device, const AttentionInputs<T>& in, int64_t length,
                     int64_t heads, const T* first, const T* second) {
-  // Positions are 32 bits wide, and a last block may reach almost as far again.
-  if (greater(greater(length, heads), in.dim) >= 1 << 29) {
-    throw std::invalid_argument("on a GPU, the lengths, heads and dim must each be below 2^29");
+  // The kernels count these in 32 bits, and a last block may reach almost as far again.
+  const int64_t pitch = heads * round_up(in.dim * sizeof(T), kPackBytes);
+  if (greater(length, pitch) >= 1 << 30) {
+    throw std::invalid_argument(
+        "on a GPU, the lengths and the bytes of one position's heads must each be below 2^30");
   }
   const int64_t rows = in.batch * length * heads;
   return {{packed(device, first, rows, in.dim),
            second ? packed(device, second, rows, in.dim) : nullptr},
-          heads,
-          static_cast<int>(length)};
+          static_cast<int>(length),
+          static_cast<int>(heads),
+          static_cast<int>(pitch)};
 }
 
 // Completes job.plan, of which `in`, the sides and `terms` are given, and launches the kernel.

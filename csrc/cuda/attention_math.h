@@ -42,7 +42,8 @@ struct TensorCoreMath {
       uint32_t a[4], b[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        a[i] = to_pair<T>(weights[j + i / 2][i % 2 * 2], weights[j + i / 2][i % 2 * 2 + 1]);
+        const float* pair = weights[j + i / 2] + i % 2 * 2;
+        a[i] = narrow<T>(pair[0]).bits | uint32_t{narrow<T>(pair[1]).bits} << 16;
       }
 #pragma unroll
       for (int pack = 0; pack < Config::kRowPacks; pack += 2) {

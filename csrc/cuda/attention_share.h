@@ -11,8 +11,8 @@ namespace jsparse::cuda::fused_attention {
 template <class T>
 struct Side {
   const T* operands[2];  // q and dout, or k and v: [batch, length, heads, packs]
-  int64_t heads;
-  int length;
+  int length, heads;
+  int pitch;  // bytes from one position to the next
 
   JSPARSE_DEVICE int64_t row(int64_t item, int position, int64_t head) const {
     return (item * length + position) * heads + head;
@@ -162,20 +162,26 @@ class Share {
     return (item_ * p_.in.heads + head) * p_.in.queries;
   }
 
+  // How many bytes into its side's operands this lane's first pack of position 0 is.
+  JSPARSE_DEVICE int64_t corner(const Side<T>& side, int head) const {
+    return int64_t{item_} * side.length * side.pitch +
+           (head * p_.packs + threadIdx.x % kLinePacks) * kPackBytes;
+  }
+
   // A row that is not `live` is never read and becomes zeros, so a NaN in it reaches no result.
   template <int kOperands>
-  JSPARSE_DEVICE void copy_row(char* tiles, int tile_bytes, int row, const Side<T>& side, int head,
-                               int position, int chunk, bool live) const {
+  JSPARSE_DEVICE void copy_row(char* tiles, int tile_bytes, int row, const Side<T>& side,
+                               int64_t corner, int position, int chunk, bool live) const {
     const int pack = threadIdx.x % kLinePacks;
-    const int64_t corner = side.row(item_, 0, head) * p_.packs + (chunk * kRowPacks + pack);
-    const int64_t source = corner + position * (side.heads * p_.packs);
 #pragma unroll
     for (int i = 0; i < kOperands; ++i) {
+      const char* first =
+          reinterpret_cast<const char*>(side.operands[i]) + corner + chunk * Config::kRowBytes;
+      const char* source = first + int64_t{position} * side.pitch;
 #pragma unroll
       for (int line = 0; line < kRowPacks; line += kLinePacks) {
         copy_async(Config::at(tiles + i * tile_bytes, Config::offset(row, pack), 0, line),
-                   side.operands[i] + (source + line) * kPack,
-                   live && pack + line < packs_from(chunk));
+                   source + line * kPackBytes, live && pack + line < packs_from(chunk));
       }
     }
   }
@@ -185,8 +191,8 @@ class Share {
 #pragma unroll 1
     for (int row = lane() / kLinePacks; row < kWarpRows; row += kRowsPerCopy) {
       const int position = warp_first() + row;
-      copy_row<Config::kOwned>(Config::own_tile(0), Config::kOwnBytes, row, p_.own, head_, position,
-                               chunk, position < live_end());
+      copy_row<Config::kOwned>(Config::own_tile(0), Config::kOwnBytes, row, p_.own,
+                               corner(p_.own, head_), position, chunk, position < live_end());
     }
     commit_copies();
   }
@@ -199,7 +205,8 @@ class Share {
       for (int turn = 0; turn < kPerLane; ++turn) {
         const int position = step.position(turn, row);
         copy_row<2>(Config::step_tile(stage, 0) + turn * kLanes * Config::kRowBytes,
-                    Config::kStepBytes, row, p_.other, head, position, chunk, position >= 0);
+                    Config::kStepBytes, row, p_.other, corner(p_.other, head), position, chunk,
+                    position >= 0);
       }
     }
     if (kByKeys && threadIdx.x < kLanes) {

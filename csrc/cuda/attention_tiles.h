@@ -32,14 +32,15 @@ struct Tiles {
 
   // The operands that a warp owns rows of: q; q and dout; or k and v.
   static constexpr int kOwned = kPass == Pass::kForward ? 1 : 2;
-  // The positions of the other side in a step. Wider rows leave room for fewer.
-  static constexpr int kStep = kTensorCores && kOwned == 1 ? 64 : 8192 / kRowBytes;
+  // The positions of the other side in a step: as many as registers and shared memory allow.
+  static constexpr int kStep = kTensorCores && kOwned == 1 ? 64
+                               : sizeof(T) == 8 && kByKeys ? 8
+                                                           : 8192 / kRowBytes;
 
   static constexpr int kOwnBytes = kWarpRows * kRowBytes, kStepBytes = kStep * kRowBytes;
   static constexpr int kStageBytes = 2 * kStepBytes + (kByKeys ? kStep * kPackBytes : 0);
   static constexpr int kWarpBytes = kOwned * kOwnBytes;
-  static constexpr int kBlocksPerMultiprocessor =
-      kWidth == 64 && sizeof(T) <= 4 && !kByKeys ? 3 : 2;
+  static constexpr int kBlocksPerMultiprocessor = kOwned == 1 && kRowBytes == 128 ? 3 : 2;
   static_assert(2 * kStageBytes + kMaxWarps * kWarpBytes <= 99 << 10,
                 "sm_86 and sm_89 give a thread block at most 99 KB");
 

@@ -74,18 +74,6 @@ JSPARSE_DEVICE Float16 to_float16(float value) {
   return result;
 }
 
-// Rounds two floats to a 16-bit type, in one register.
-template <class T>
-JSPARSE_DEVICE uint32_t to_pair(float low, float high) {
-  uint32_t result;
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
-  }
-  return result;
-}
-
 // To within two units in the last place. Subnormal results become zero.
 JSPARSE_DEVICE float power_of_two(float exponent) {
   float result;

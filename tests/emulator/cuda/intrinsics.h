@@ -72,12 +72,6 @@ inline float widen(Float16 value) { return emulator::from_float16(value.bits); }
 inline BFloat16 to_bfloat16(float value) { return {emulator::to_bfloat16(value)}; }
 inline Float16 to_float16(float value) { return {emulator::to_float16(value)}; }
 
-template <class T>
-uint32_t to_pair(float low, float high) {
-  const auto round = std::is_same_v<T, BFloat16> ? emulator::to_bfloat16 : emulator::to_float16;
-  return round(low) | uint32_t{round(high)} << 16;
-}
-
 inline float power_of_two(float exponent) { return exponent < -126 ? 0 : std::exp2(exponent); }
 
 inline float rounded_product(float a, float b) { return a * b; }
