@@ -16,6 +16,8 @@ TILES = "tile_(spmm::multiply|sddmm::sample)<TileConfig"
 WIDE_LOAD, ASYNC_COPY = r"LDG\.E\.128", r"LDGSTS\.E\.BYPASS\S*\.128"
 TENSOR_CORES = (ASYNC_COPY, r"LDSM\.16\.M88\.4")
 TRANSPOSED_LOAD = r"LDSM\.16\.MT88\.4"
+ATTENTION = r"fused_attention::\w+<fused_attention::Tiles"
+HALF_ATTENTION = (*TENSOR_CORES, TRANSPOSED_LOAD, r"MUFU\.EX2", r"STG\.E\.128")
 
 # Kernels, how many of them there are, and the instructions that each must have.
 INTENDED = (
@@ -25,6 +27,10 @@ INTENDED = (
     (rf"{TILES}<float, \d+, false", 8, (ASYNC_COPY, r"LDS\.128", "FFMA")),
     (r"entry_spmm::multiply<\w+, [248]>", 4, (WIDE_LOAD, r"STG\.E\.128")),
     (r"entry_sddmm::sample<\w+, [248],", 8, (WIDE_LOAD, r"SHFL\.BFLY")),
+    (rf"{ATTENTION}<BFloat16", 6, (*HALF_ATTENTION, r"HMMA\.16816\.F32\.BF16")),
+    (rf"{ATTENTION}<Float16", 6, (*HALF_ATTENTION, r"HMMA\.16816\.F32$")),
+    (rf"{ATTENTION}<float", 6, (ASYNC_COPY, r"LDS\.128", "FFMA")),
+    (rf"{ATTENTION}<double", 3, (ASYNC_COPY, r"LDS\.128", "DFMA")),
 )
 
 
