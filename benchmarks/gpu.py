@@ -21,7 +21,7 @@ import torch
 from absl import app, flags, logging
 
 import jsparse
-from benchmarks import bags, harness, matrices, report
+from benchmarks import bags, gpu_attention, harness, matrices, report
 from benchmarks.harness import Entrant
 
 _REHEARSE = flags.DEFINE_bool("rehearse", False, "Run small sizes on the CPU, to test this script.")
@@ -261,6 +261,8 @@ def bag_table() -> None:
 
 
 _ALL_TABLES = {"bsr": bsr_table, "bags": bag_table, "csr": csr_table}
+# Last, since FlexAttention is slow to compile.
+_ALL_TABLES["attention"] = lambda: gpu_attention.table(_device())
 _TABLES = flags.DEFINE_list("tables", list(_ALL_TABLES), "Tables to print.")
 flags.adopt_module_key_flags(harness)
 
