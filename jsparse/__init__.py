@@ -7,8 +7,8 @@ from jsparse._formats.row_sparse import RowSparse
 from jsparse._formats.trees import merge, split
 from jsparse._native.backends import backend
 from jsparse._ops.assemble import concatenate, split_matrix, values_at
-from jsparse._ops.edges import outer_sum, sort_edges
 from jsparse._ops.attention import attention
+from jsparse._ops.edges import outer_sum, sort_edges
 from jsparse._ops.embeddings import embedding_bag, gather_rows
 from jsparse._ops.projection import SparseProjection
 from jsparse._ops.sddmm import sddmm
