@@ -12,7 +12,7 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 from absl import app, flags, logging
 
-from benchmarks import bags, bsr, csr, gat, harness, report, rewiring, sweeps
+from benchmarks import attention, bags, bsr, csr, gat, harness, report, rewiring, sweeps
 
 _ALL_TABLES = {
     "csr": csr.forward_table,
@@ -25,6 +25,7 @@ _ALL_TABLES = {
     "dtypes": sweeps.dtype_table,
     "widths": sweeps.width_table,
     "rewiring": rewiring.table,
+    "attention": attention.table,
 }
 _TABLES = flags.DEFINE_list("tables", list(_ALL_TABLES), "Tables to print.")
 flags.register_validator(
