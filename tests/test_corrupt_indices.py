@@ -9,6 +9,7 @@ from jsparse._primitives.group import group
 from jsparse._primitives.index import Index
 
 from support import backends, base, kernels
+from support.attention import Problem
 from support.kernels import Case
 
 LOW, HIGH = -(2**31), 2**31 - 1
@@ -91,6 +92,23 @@ class CorruptIndicesTest(base.TestCase):
         self.assertLen(leaves, 5)
         for corrupt in corrupt_versions(leaves):
             self.assert_finite(step(jax.tree.unflatten(structure, corrupt), x))
+
+    @backends.on_each(
+        [name for name in backends.BACKENDS if name != "portable"], dtype=["float32", "bfloat16"]
+    )
+    def test_attention_survives_any_indices_and_lengths(self, dtype):
+        block, dim = ((3, 5), 7) if dtype == "float32" else ((16, 16), 16)
+        problem = Problem(block, 35, 37, dim, dtype, key_heads=1, batch=2, causal=dim == 7)
+        step = jax.jit(
+            lambda pattern, n: problem.step(*problem.arrays, pattern, key_value_seq_lengths=n)
+        )
+        pattern = problem.pattern.dynamic()
+        leaves, structure = jax.tree.flatten(pattern)
+        for corrupt in list(corrupt_versions(leaves))[:: self.backend.stride]:
+            results = step(jax.tree.unflatten(structure, corrupt), np.int32([HIGH, 20]))
+            # dk and dv may follow a column order that no longer matches the rows.
+            self.assert_finite(jax.block_until_ready(results)[:2])
+        self.assert_close(step(pattern, np.int32([LOW, HIGH])), step(pattern, np.int32([0, 37])), 0)
 
     @backends.on_each()
     def test_traced_indices_out_of_range_are_padding(self):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from support import kernels, tables
+from support import attention, kernels, tables
 from support.kernels import Case
 
 # Each is enough work to be shared among threads.
@@ -22,6 +22,11 @@ CASES = [
     Case((5, 400), 3000, (8, 8), 40, skewed=True),
     Case((40, 40), 800, (32, 32), 2),
     Case((9, 8), 30, (32, 32), 600),
+]
+# The gradient takes one pass with a pool of 1, two with a pool of 7, and either with a pool of 2.
+ATTENTION = [
+    attention.Problem((100, 24), 330, 410, 40, heads=4, causal=True, lengths=(300,), per_head=True),
+    attention.Problem((8, 8), 300, 300, 20, "bfloat16", key_heads=1),
 ]
 
 
@@ -35,6 +40,7 @@ def print_digests():
     for result in kernels.run([kernels.operands(case) for case in CASES]):
         print(digest(result))
     print(digest(tables.large_step()))
+    print(digest(attention.run(ATTENTION)))
 
 
 def call_from_several_threads():
