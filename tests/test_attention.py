@@ -29,6 +29,7 @@ PROBLEMS = [
     Problem((64, 64), 1, 300, 128, heads=4, key_heads=1, lengths=(257,)),
     Problem((4, 4), 9, 9, 1, scale=0.0),
     Problem((3, 1), 8, 1, 19, "float16"),
+    Problem((1, 9), 40, 150, 93, "float64", lengths=(0, 31), **MIXED),
 ]
 
 NATIVE = (*INSTRUCTION_SETS, *backends.CUDA)
@@ -56,7 +57,8 @@ class KernelTest(base.TestCase):
     def test_scores_far_past_overflow(self):
         """A weight's error is that of its score, so the tolerance grows with the scale."""
         problems = [
-            Problem((16, 16), 32, 150, dtype=dtype, scale=scale, causal=causal, density=1)
+            Problem((height, 16), 32, 150, dtype=dtype, scale=scale, causal=causal, density=1)
+            for height in (1, 16)
             for dtype, scale, causal in (("float32", 30.0, False), ("float64", -300.0, True))
         ]
         for problem, actual in zip(problems, attention.run(problems), strict=True):

@@ -2,28 +2,37 @@
 #include <cmath>
 #include <optional>
 
-#include "cpu/attention_tiles.h"
+#include "cpu/attention_lone.h"
 #include "cpu/device.h"
 
 namespace jsparse {
 namespace {
 
+template <class V>
+JSPARSE_INLINE V larger(V a, V b) {
+  return a > b ? a : b;
+}
+
 // For each query of a tile, the largest score so far, and the sum of exp(score - largest).
 template <class A>
 struct RunningSoftmax {
-  A largest[kTileQueries], total[kTileQueries] = {};
+  A largest[kTileQueries], total[kTileQueries];
 
-  RunningSoftmax() { std::ranges::fill(largest, -kInfinity<A>); }
+  explicit RunningSoftmax(int64_t queries) {
+    for (int64_t i = 0; i < queries; i += kLanes<A>) {
+      store(largest + i, splat<Vec<A>>(-kInfinity<A>));
+      store(total + i, Vec<A>{});
+    }
+  }
 
   // Turns scores into weights, and brings the `sums` of earlier weighted values to their scale.
   void absorb(Sheet<A> scores, int64_t keys, int64_t queries, Sheet<A> sums, int64_t dim) {
     using V = Vec<A>;
-    const auto larger = [](V a, V b) { return a > b ? a : b; };
     for (int64_t i = 0; i < queries; i += kLanes<A>) {
       const V before = load(largest + i);
       V now = before;
       for (int64_t j = 0; j < keys; ++j) now = larger(load(scores[j] + i), now);
-      const V shift = now == -kInfinity<A> ? V{} : now;
+      const V shift = shift_for(now);
       V added = {};
       for (int64_t j = 0; j < keys; ++j) {
         const V weight = exp_nonpositive(load(scores[j] + i) - shift);
@@ -36,6 +45,27 @@ struct RunningSoftmax {
       store(total + i, multiply_add(load(total + i), shrink, added));
     }
   }
+
+  // The same for a lone query, whose scores and `sums` are rows.
+  void absorb(A* scores, int64_t keys, A* sums, int64_t dim) {
+    using V = Vec<A>;
+    std::fill(scores + keys, scores + round_up(keys, kLanes<A>), -kInfinity<A>);
+    V peaks = splat<V>(largest[0]), added = {};
+    for (int64_t j = 0; j < keys; j += kLanes<A>) peaks = larger(load(scores + j), peaks);
+    A now = peaks[0];
+    for (int i = 1; i < kLanes<A>; ++i) now = larger<A>(peaks[i], now);
+    const A shift = shift_for(now);
+    for (int64_t j = 0; j < keys; j += kLanes<A>) {
+      const V weights = exp_nonpositive(load(scores + j) - shift);
+      store(scores + j, weights);
+      added += weights;
+    }
+    const V shrink = exp_nonpositive(splat<V>(largest[0] - shift));
+    for (int64_t d = 0; d < dim; d += kLanes<A>) store(sums + d, load(sums + d) * shrink);
+    largest[0] = now, total[0] = total[0] * shrink[0] + sum(added);
+  }
+
+  A inverse_total(int64_t query) const { return total[query] == 0 ? 0 : 1 / total[query]; }
 };
 
 template <class T>
@@ -50,10 +80,19 @@ class Worker {
   }
 
   void attend(const Head<T>& head, Range queries) {
+    RunningSoftmax<A> softmax(queries.size());
+    queries.size() == 1 ? write_lone(head, queries, softmax) : write_tile(head, queries, softmax);
+    A* log_sum = head.of_log_sums(problem_.log_sum) + queries.begin;
+    for (int64_t i = 0; i < queries.size(); ++i) {
+      log_sum[i] = softmax.largest[i] + std::log(softmax.total[i]);
+    }
+  }
+
+ private:
+  void write_tile(const Head<T>& head, Range queries, RunningSoftmax<A>& softmax) {
     const AttentionInputs<T>& in = problem_.in;
     gather_queries(rows_, q_, head.of_queries(in.q), queries, static_cast<A>(in.scale));
     clear_columns(sums_, in.dim);
-    RunningSoftmax<A> softmax;
     KeyTile keys;
     for (KeyTiles tiles(head, queries, {0, in.keys}); tiles.next(keys);) {
       gather_keys(rows_, head.of_keys(in.k), keys);
@@ -63,14 +102,23 @@ class Worker {
       multiply(Into::kAdd, sums_, transposed(rows_), scores_, {in.dim, keys.count, queries.size()});
     }
     scatter_queries(head.of_queries(problem_.out), rows_, sums_, queries,
-                    [&](int64_t i) { return softmax.total[i] == 0 ? 0 : 1 / softmax.total[i]; });
-    A* log_sum = head.of_log_sums(problem_.log_sum) + queries.begin;
-    for (int64_t i = 0; i < queries.size(); ++i) {
-      log_sum[i] = softmax.largest[i] + std::log(softmax.total[i]);
-    }
+                    [&](int64_t i) { return softmax.inverse_total(i); });
   }
 
- private:
+  void write_lone(const Head<T>& head, Range query, RunningSoftmax<A>& softmax) {
+    const AttentionInputs<T>& in = problem_.in;
+    A *q = rows_[0], *sums = rows_[1], *scores = scores_.data;
+    head.of_queries(in.q).read(query.begin, q, static_cast<A>(in.scale));
+    std::fill_n(sums, rows_.stride, A{});
+    KeyTile keys;
+    for (KeyTiles tiles(head, query, {0, in.keys}); tiles.next(keys);) {
+      dot_with_keys(scores, q, head.of_keys(in.k), keys);
+      softmax.absorb(scores, keys.count, sums, in.dim);
+      add_weighted_keys(sums, scores, head.of_keys(in.v), keys);
+    }
+    head.of_queries(problem_.out).write(query.begin, sums, softmax.inverse_total(0));
+  }
+
   const Attention<T>& problem_;
   Scratch scratch_;
   Sheet<A> rows_, scores_, q_, sums_;
@@ -81,7 +129,7 @@ class Worker {
 template <class T>
 void attention(const Device& device, const Attention<T>& problem) {
   const AttentionInputs<T>& in = problem.in;
-  const QueryTiles tiles(in.pattern, in.queries);
+  const QueryTiles tiles(in);
   const int64_t per_head = tiles.count();
   const int count = device.workers_for(2 * product_cycles(in));
   std::vector<std::optional<Worker<T>>> workers(count);

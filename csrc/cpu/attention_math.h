@@ -40,6 +40,12 @@ JSPARSE_INLINE V exp_nonpositive(V x) {
   return x < Limits::min_exponent * kHigh ? V{} : series * V(Bits(rounded) << kFraction);
 }
 
+// What to subtract from scores before exp. If they are all minus infinity, that would give NaN.
+template <class V>
+JSPARSE_INLINE V shift_for(V largest) {
+  return largest == -kInfinity<float> ? V{} : largest;
+}
+
 // A row-major matrix. Rows are padded to whole vectors, and so is their number.
 template <class A>
 struct Sheet {

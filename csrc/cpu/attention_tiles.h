@@ -3,7 +3,8 @@
 // A query tile is up to 64 queries of one block row. The keys that it sees are gathered 64 at a
 // time, from any of the row's blocks, so every block shape gives the same dense products. Keys
 // past the length are left out, and so are never read. Scores are held [key, query]: with the
-// queries in the lanes, a softmax needs no sum across lanes, and keys need no transposing.
+// queries in the lanes, a softmax needs no sum across lanes, and keys need no transposing. Queries
+// too few to fill the lanes get a tile each, and the products of attention_lone.h.
 #pragma once
 
 #include "core/attention.h"
@@ -17,10 +18,36 @@ inline constexpr int64_t kTileQueries = 64, kTileKeys = 64;
 // One head of a [batch, length, heads, dim] array.
 template <class T>
 struct HeadRows {
+  using Element = std::remove_const_t<T>;
+
   T* data;
   int64_t stride, dim;
+  const T* end;  // of the batch item
 
   T* operator[](int64_t position) const { return data + position * stride; }
+  Prefix<Element> tail() const { return Prefix<Element>(dim % kLanes<Element>, end); }
+
+  // Calls body(column, elements) for each vector of a row. The last is padded with zeros.
+  template <class Body>
+  JSPARSE_INLINE void read(int64_t position, Body&& body) const {
+    const T* row = (*this)[position];
+    const int64_t whole = dim - dim % kLanes<Element>;
+    for (int64_t i = 0; i < whole; i += kLanes<Element>) body(i, load(row + i));
+    if (whole < dim) body(whole, tail().load(row + whole));
+  }
+
+  template <class A>
+  JSPARSE_INLINE void read(int64_t position, A* padded, A factor) const {
+    read(position, [=](int64_t i, Vec<A> elements) { store(padded + i, elements * factor); });
+  }
+
+  template <class A>
+  JSPARSE_INLINE void write(int64_t position, const A* padded, A factor) const {
+    T* row = (*this)[position];
+    const int64_t whole = dim - dim % kLanes<A>;
+    for (int64_t i = 0; i < whole; i += kLanes<A>) store(row + i, load(padded + i) * factor);
+    if (whole < dim) tail().store(row + whole, load(padded + whole) * factor);
+  }
 };
 
 template <class T>
@@ -30,38 +57,48 @@ struct Head {
 
   template <class E>
   HeadRows<E> of_queries(E* array) const {
-    return {array + (item * in.queries * in.heads + number) * in.dim, in.heads * in.dim, in.dim};
+    return rows(array, in.queries, in.heads, number);
   }
 
   template <class E>
   HeadRows<E> of_keys(E* array) const {
-    const int64_t key_head = number / (in.heads / in.key_heads);
-    return {array + (item * in.keys * in.key_heads + key_head) * in.dim, in.key_heads * in.dim,
-            in.dim};
+    return rows(array, in.keys, in.key_heads, number / (in.heads / in.key_heads));
   }
 
   template <class E>
   E* of_log_sums(E* array) const {
     return array + (item * in.heads + number) * in.queries;
   }
+
+ private:
+  template <class E>
+  HeadRows<E> rows(E* array, int64_t length, int64_t heads, int64_t head) const {
+    const int64_t stride = heads * in.dim;
+    E* first = array + item * length * stride;
+    return {first + head * in.dim, stride, in.dim, first + length * stride};
+  }
 };
 
 class QueryTiles {
  public:
-  QueryTiles(const Pattern& pattern, int64_t queries)
-      : height_(pattern.block_rows), queries_(queries), per_row_(ceil_div(height_, kTileQueries)) {}
+  template <class T>
+  explicit QueryTiles(const AttentionInputs<T>& in)
+      : height_(std::min(in.pattern.block_rows, in.queries)),
+        queries_(in.queries),
+        size_(2 * height_ < kLanes<T> ? 1 : kTileQueries),
+        per_row_(ceil_div(height_, size_)) {}
 
   int64_t count() const {
-    return queries_ / height_ * per_row_ + ceil_div(queries_ % height_, kTileQueries);
+    return queries_ / height_ * per_row_ + ceil_div(queries_ % height_, size_);
   }
 
   Range operator[](int64_t tile) const {
-    const int64_t top = tile / per_row_ * height_, begin = top + tile % per_row_ * kTileQueries;
-    return {begin, std::min({begin + kTileQueries, top + height_, queries_})};
+    const int64_t top = tile / per_row_ * height_, begin = top + tile % per_row_ * size_;
+    return {begin, std::min({begin + size_, top + height_, queries_})};
   }
 
  private:
-  int64_t height_, queries_, per_row_;
+  int64_t height_, queries_, size_, per_row_;
 };
 
 // About how long one product over all stored blocks takes.
@@ -91,21 +128,8 @@ class KeyTiles {
     entries_ = {pattern_.start(row), pattern_.start(row + 1)};
   }
 
-  // Returns whether there were any left.
-  bool next(KeyTile& tile) {
-    int64_t count = 0;
-    while (count < kTileKeys && (block_.size() > 0 || next_block())) {
-      const int64_t taken = std::min(block_.size(), kTileKeys - count);
-      for (int64_t i = 0; i < taken; ++i) tile.positions[count + i] = block_.begin + i;
-      count += taken, block_.begin += taken;
-    }
-    tile.count = count;
-    return count > 0;
-  }
-
- private:
   // A column out of range needs no check of its own: it has no key in `among_`.
-  bool next_block() {
+  bool any_left() {
     while (block_.size() <= 0 && entries_.size() > 0) {
       const int64_t first = pattern_.indices[entries_.begin++] * pattern_.block_cols;
       block_ = {std::max(first, among_.begin), std::min(first + pattern_.block_cols, among_.end)};
@@ -113,6 +137,16 @@ class KeyTiles {
     return block_.size() > 0;
   }
 
+  // Returns whether there were any left.
+  bool next(KeyTile& tile) {
+    KeyTiles own = *this;  // which the stores to `tile` cannot alias
+    int64_t count = 0;
+    while (count < kTileKeys && own.any_left()) tile.positions[count++] = own.block_.begin++;
+    *this = own, tile.count = count;
+    return count > 0;
+  }
+
+ private:
   Pattern pattern_;
   Range among_, entries_, block_ = {};
 };
@@ -126,9 +160,10 @@ class Sheets {
         queries_(round_up(std::min(block_rows, kTileQueries), kLanes<A>)),
         dim_(round_up(dim, kLanes<A>)) {}
 
-  Sheet<A> rows() { return take(std::max(kTileQueries, kTileKeys), dim_); }  // [position, dim]
-  Sheet<A> columns() { return take(dim_, queries_); }                        // [dim, query]
-  Sheet<A> scores() { return take(kTileKeys, queries_); }                    // [key, query]
+  // [position, dim], [dim, query] and [key, query].
+  Sheet<A> rows(int64_t count = std::max(kTileQueries, kTileKeys)) { return take(count, dim_); }
+  Sheet<A> columns() { return take(dim_, queries_); }
+  Sheet<A> scores() { return take(kTileKeys, queries_); }
 
  private:
   Sheet<A> take(int64_t rows, int64_t stride) { return {scratch_.take<A>(rows * stride), stride}; }
@@ -137,28 +172,10 @@ class Sheets {
   int64_t queries_, dim_;
 };
 
-// Calls body(column, elements) for each vector of a row. The last is padded with zeros.
-template <class T, class Body>
-JSPARSE_INLINE void read_row(const T* row, int64_t dim, Body&& body) {
-  int64_t column = 0;
-  for (; column + kLanes<T> <= dim; column += kLanes<T>) body(column, load(row + column));
-  if (column < dim) body(column, Prefix<T>(dim - column).load(row + column));
-}
-
-// Writes elements(column) to each vector of a row.
-template <class T, class Body>
-JSPARSE_INLINE void write_row(T* row, int64_t dim, Body&& elements) {
-  int64_t column = 0;
-  for (; column + kLanes<T> <= dim; column += kLanes<T>) store(row + column, elements(column));
-  if (column < dim) Prefix<T>(dim - column).store(row + column, elements(column));
-}
-
 template <class T, class A>
 void gather_keys(Sheet<A> to, HeadRows<const T> from, const KeyTile& keys) {
   for (int64_t j = 0; j < keys.count; ++j) {
-    A* row = to[j];
-    read_row(from[keys.positions[j]], from.dim,
-             [row](int64_t column, Vec<A> elements) { store(row + column, elements); });
+    from.read(keys.positions[j], [row = to[j]](int64_t i, Vec<A> own) { store(row + i, own); });
   }
 }
 
@@ -166,11 +183,7 @@ void gather_keys(Sheet<A> to, HeadRows<const T> from, const KeyTile& keys) {
 template <class T, class A>
 void gather_queries(Sheet<A> rows, Sheet<A> columns, HeadRows<const T> from, Range queries,
                     A factor) {
-  for (int64_t i = 0; i < queries.size(); ++i) {
-    A* row = rows[i];
-    read_row(from[queries.begin + i], from.dim,
-             [=](int64_t column, Vec<A> elements) { store(row + column, elements * factor); });
-  }
+  for (int64_t i = 0; i < queries.size(); ++i) from.read(queries.begin + i, rows[i], factor);
   std::fill(rows[queries.size()], rows[round_up(queries.size(), kLanes<A>)], A{});
   transpose(columns, rows, queries.size(), from.dim);
 }
@@ -180,11 +193,7 @@ template <class T, class A, class Factors>
 void scatter_queries(HeadRows<T> to, Sheet<A> rows, Sheet<A> columns, Range queries,
                      Factors factor) {
   transpose(rows, columns, to.dim, queries.size());
-  for (int64_t i = 0; i < queries.size(); ++i) {
-    write_row(to[queries.begin + i], to.dim, [row = rows[i], own = factor(i)](int64_t column) {
-      return load(row + column) * own;
-    });
-  }
+  for (int64_t i = 0; i < queries.size(); ++i) to.write(queries.begin + i, rows[i], factor(i));
 }
 
 template <class A>

@@ -27,6 +27,7 @@ CASES = [
 ATTENTION = [
     attention.Problem((100, 24), 330, 410, 40, heads=4, causal=True, lengths=(300,), per_head=True),
     attention.Problem((8, 8), 300, 300, 20, "bfloat16", key_heads=1),
+    attention.Problem((1, 5), 200, 300, 20, key_heads=1),
 ]
 
 
