@@ -11,18 +11,19 @@ from jsparse._formats.compressed import BSR, CSR
 from jsparse._formats.pattern import DynamicPattern, StaticPattern
 from jsparse._formats.row_sparse import RowSparse
 from jsparse._native import libraries
+from jsparse._primitives.attention import attention_p
 from jsparse._primitives.products import sddmm_p, spmm_p
 
 
 def products_saveable(primitive: Any, *_: Any, **__: Any) -> bool:
-    """A policy for `jax.checkpoint` that saves sparse products, as `dots_saveable` does dense ones.
+    """A policy for `jax.checkpoint` that saves sparse products and attention, like `dots_saveable`.
 
     Example:
       >>> policies = jax.checkpoint_policies
       >>> both = policies.save_from_both_policies(policies.dots_saveable, jsparse.products_saveable)
       >>> layer = jax.checkpoint(lambda W, x: jnp.tanh(x @ W), policy=both)
     """
-    return primitive in (spmm_p, sddmm_p)
+    return primitive in (spmm_p, sddmm_p, attention_p)
 
 
 def disabled_export_checks() -> list[jax.export.DisabledSafetyCheck]:

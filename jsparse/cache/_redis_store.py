@@ -133,7 +133,7 @@ class _Server:
         try:
             import redis
         except ImportError as error:
-            raise ImportError(f"{op} needs redis-py: pip install 'jsparse[redis]'.") from error
+            raise ImportError(f"{op} needs redis-py. Run `pip install redis`.") from error
         if not isinstance(name, str):
             raise TypeError(f"{op}: name must be a string, got {_checks.describe(name)}.")
         self._name, self._retries = name, _checks.as_size(op, "retries", retries)
