@@ -42,7 +42,7 @@ endif()
 # handlers that only this back end has.
 function(add_handlers target binding)
   add_library(${target} OBJECT ${ARGN})
-  foreach(name products row_max sddmm spmm update_rows version)
+  foreach(name credit products row_max sddmm spmm update_rows version)
     target_sources(${target} PRIVATE ${PROJECT_SOURCE_DIR}/csrc/ffi/${name}.cc)
   endforeach()
   target_link_libraries(${target} PUBLIC common)

@@ -24,7 +24,11 @@ TOTAL_SECONDS = 465
 GRACE_SECONDS = 5
 KERNEL_SOURCES = ("csrc/core", "csrc/cuda", "csrc/ffi")
 # Their cases are small enough for compute-sanitizer, and launch every kernel between them.
-SMALL_TESTS = ("tests/test_cuda_kernels.py", "tests/test_table_kernels.py")
+SMALL_TESTS = (
+    "tests/test_cuda_kernels.py",
+    "tests/test_table_kernels.py",
+    "tests/test_reductions.py",
+)
 
 
 class Check(NamedTuple):

@@ -4,7 +4,7 @@ add_handlers(cpu_handlers ffi/cpu_binding.h ../ffi/distinct.cc ../ffi/clean_offs
              distinct.cc group.cc)
 
 function(add_cpu_back_end isa)
-  add_back_end(${isa} row_max.cc scratch.cc sddmm.cc spmm.cc update_rows.cc)
+  add_back_end(${isa} credit.cc row_max.cc scratch.cc sddmm.cc spmm.cc update_rows.cc)
   target_link_libraries(jsparse_${isa} PRIVATE cpu_handlers)
   target_compile_options(jsparse_${isa} PRIVATE -ffp-contract=off -fno-math-errno -Wno-psabi ${ARGN})
   # A library may load only where it can run; keep its symbols away from its siblings'.

@@ -1,5 +1,5 @@
 # A file named here is part of the CUDA library, the emulator, its sanitizer runs and the GPU check.
-set(kernels row_max.cu rows.cu sddmm.cu spmm.cu staging.cu update_rows.cu)
+set(kernels credit.cu row_max.cu rows.cu sddmm.cu spmm.cu staging.cu update_rows.cu)
 
 set(JSPARSE_CUDA_ARCHITECTURES 80 90 CACHE STRING "Cards that get machine code; later ones use PTX")
 

@@ -18,7 +18,7 @@ from jsparse._native.scratch import Scratch
 # Slowest first.
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
-_OPS = ("spmm", "sddmm", "group", "clean_offsets", "distinct", "row_max", "update_rows")
+_OPS = ("spmm", "sddmm", "group", "clean_offsets", "distinct", "row_max", "credit", "update_rows")
 # Exported programs name their targets, so a change to a handler's operands needs a new version.
 _TARGET_VERSION = 1
 _REINSTALL = "Reinstall jsparse with `pip install .` (in a checkout, `pip install -e .`)"

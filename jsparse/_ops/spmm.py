@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._native.backends import current_backend
 from jsparse._ops.arguments import as_dense, as_precision
+from jsparse._ops.reductions import reduced_product
 from jsparse._primitives.index import Index
 from jsparse._primitives.products import accumulator_dtype, bind_spmm
 from jsparse._primitives.stencil import StencilRuns
-from jsparse._settings import as_float_dtype
+from jsparse._settings import as_float_dtype, check_choice
 
 
 def spmm(
@@ -26,7 +27,9 @@ def spmm(
     Args:
       A: the sparse matrix; or the dense operand, for a product with the sparse one on the right.
       x: the other operand.
-      reduce: how a row's terms combine. Only "sum".
+      reduce: how a result's terms, `A[i, j] * x[j, k]` for each stored entry, combine: "sum", or
+        for a `CSR` also "mean", "max" or "min". A result with no terms is 0. The gradient of a
+        maximum or minimum goes to the first of equal terms.
       precision: None or "highest" for full float32. Anything less lets a GPU use tf32.
       dtype: the floating-point type of the product, to which both operands are rounded. For mixed
         precision, pass a half type with a float32 matrix: its gradient is then summed in float32
@@ -39,9 +42,11 @@ def spmm(
       >>> A = jsparse.CSR.from_coo([0, 1], [2, 0], [2.0, 3.0], shape=(2, 3))
       >>> print(jsparse.spmm(A, jnp.array([1.0, 10.0, 100.0])))
       [200.   3.]
+      >>> A = jsparse.CSR.from_coo([0, 0], [0, 1], [1.0, 1.0], shape=(2, 2))
+      >>> print(jsparse.spmm(A, jnp.array([-5.0, -7.0]), reduce="max"))
+      [-5.  0.]
     """
-    if reduce != "sum":
-        raise ValueError(f"spmm: reduce must be 'sum', got {reduce!r}.")
+    check_choice("spmm", "reduce", reduce, ("sum", "mean", "max", "min"))
     sparse_first = isinstance(A, SparseMatrix)
     matrix, dense = (A, x) if sparse_first else (x, A)
     if not isinstance(matrix, SparseMatrix):
@@ -51,6 +56,11 @@ def spmm(
         )
     dense = as_dense("spmm", "the other operand", dense)
     _check_shapes(matrix, dense, sparse_first)
+    precision = as_precision("spmm", precision)
+    dtype = None if dtype is None else _as_product_dtype(dtype, matrix, dense)
+    if reduce != "sum":
+        by_row = matrix if sparse_first else matrix.T
+        return reduced_product(by_row, dense, reduce, features_last=not sparse_first, dtype=dtype)
     stored = matrix._transpose_of or matrix
     # x @ A is (A^T x^T)^T, and reading x as features-last does both outer transposes.
     transpose = (stored is matrix) != sparse_first
@@ -65,8 +75,8 @@ def spmm(
         if is_vector and not (transpose or gated)
         else None,
         features_last=not sparse_first,
-        precision=as_precision("spmm", precision),
-        dtype=None if dtype is None else _as_product_dtype(dtype, matrix, dense),
+        precision=precision,
+        dtype=dtype,
         gated=gated,
     )
 

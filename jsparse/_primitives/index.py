@@ -30,6 +30,12 @@ class Index(NamedTuple):
     def capacity(self) -> int:
         return self.indices.shape[-1]
 
+    def walked(self, transpose: bool) -> list[Any]:
+        """The arrays that a kernel walks. It reads the third only when transposing."""
+        if transpose:
+            return [self.column_indptr, self.column_indices, self.column_slots]
+        return [self.indptr, self.indices, self.indices]
+
 
 INDEX_ARITY = len(Index._fields)
 

@@ -3,6 +3,7 @@
 The first of equals wins, and NaN beats every number. An empty bag gives slot -1 and element 0.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -22,11 +23,19 @@ _CORE_RANKS = (1, 1, 3, 2)
 
 
 def row_max(
-    table: jax.Array, ids: jax.Array, offsets: jax.Array, weights: jax.Array
+    table: jax.Array,
+    ids: jax.Array,
+    offsets: jax.Array,
+    weights: jax.Array,
+    *,
+    smallest: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """The unweighted elements and their slots, each [bags, dim]. Only `table` has a derivative."""
+    # Negation does not reverse the order of integers, so the portable lowering inverts their bits.
+    inverted = smallest and not jnp.issubdtype(table.dtype, jnp.floating)
+    weights = -weights if smallest and not inverted else weights
     operands = axes.vary_together(offsets, ids, weights[:, None, None], table)
-    elements, slots = row_max_p.bind(*operands, backend=current_backend())
+    elements, slots = row_max_p.bind(*operands, inverted=inverted, backend=current_backend())
     return elements, slots
 
 
@@ -71,7 +80,7 @@ def _batch(operands: Any, mapped: Any, **params: Any) -> tuple[Any, tuple[int, i
 
 
 def _portable_single(
-    offsets: jax.Array, ids: jax.Array, weights: jax.Array, table: jax.Array
+    offsets: jax.Array, ids: jax.Array, weights: jax.Array, table: jax.Array, *, inverted: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Two passes over chunks of slots: one finds the largest values, and one where they are."""
     (size,), (rows, dim), count = ids.shape, table.shape, len(offsets) - 1
@@ -84,7 +93,8 @@ def _portable_single(
     drop: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 
     def terms(ids: jax.Array, weights: jax.Array) -> jax.Array:
-        return weights.astype(wide) * chunks.take_blocks(table, ids).astype(wide)
+        weighted = weights.astype(wide) * chunks.take_blocks(table, ids).astype(wide)
+        return ~weighted if inverted else weighted
 
     def raise_best(best: jax.Array, owners: Any, ids: Any, weights: Any, _: Any) -> Any:
         return best.at[owners].max(terms(ids, weights), **drop), None
@@ -104,11 +114,11 @@ def _portable_single(
     return jnp.where(found, elements, jnp.zeros_like(elements)), jnp.where(found, slots, -1)
 
 
-def _portable(*operands: jax.Array) -> Any:
-    return axes.map_batch_axes(_portable_single, operands, _CORE_RANKS)
+def _portable(*operands: jax.Array, **params: Any) -> Any:
+    return axes.map_batch_axes(functools.partial(_portable_single, **params), operands, _CORE_RANKS)
 
 
-def _native(kernel: Kernel, ctx: mlir.LoweringRuleContext, *operands: Any) -> Any:
+def _native(kernel: Kernel, ctx: mlir.LoweringRuleContext, *operands: Any, **_: Any) -> Any:
     return kernel.emit(ctx, operands, ctx.avals_in)
 
 

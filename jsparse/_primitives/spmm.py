@@ -9,7 +9,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jsparse._native.backends import Kernel, register_lowerings
 from jsparse._primitives import axes, chunks, open_slots, products
-from jsparse._primitives.index import INDEX_ARITY, Index, coordinates, reopen
+from jsparse._primitives.index import INDEX_ARITY, coordinates, reopen
 from jsparse._primitives.products import bind_sddmm, bind_spmm, split_operands, spmm_p
 from jsparse._primitives.stencil import StencilRuns
 
@@ -137,13 +137,6 @@ def _portable(
     return axes.map_batch_axes(functools.partial(_portable_single, **params), operands, _CORE_RANKS)
 
 
-def _walked(index: Index, transpose: bool) -> list[Any]:
-    """The arrays that the kernel walks. It reads the third only when transposing."""
-    if transpose:
-        return [index.column_indptr, index.column_indices, index.column_slots]
-    return [index.indptr, index.indices, index.indices]
-
-
 def _native(
     kernel: Kernel,
     ctx: mlir.LoweringRuleContext,
@@ -161,8 +154,8 @@ def _native(
         convert = mlir.lower_fun(lambda v: v.astype(x_aval.dtype), multiple_results=False)
         (values,) = convert(ctx.replace(avals_in=[values_aval], avals_out=[rounded]), values)
         values_aval = rounded
-    matrix = [*_walked(index, transpose), values]
-    matrix_avals = [*_walked(index_avals, transpose), values_aval]
+    matrix = [*index.walked(transpose), values]
+    matrix_avals = [*index_avals.walked(transpose), values_aval]
     if gated and not kernel.library.skips_closed_slots:
         matrix, matrix_avals = open_slots.lower_compaction(ctx, matrix, matrix_avals, transpose)
     hints = stencil_runs.arrays if stencil_runs and not transpose else ()

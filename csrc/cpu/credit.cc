@@ -1,0 +1,75 @@
+// A task owns a part of the output: a run of entries, which it credits from their rows' winners, or
+// a run of the dense operand's rows, each of which asks its entries' rows whether it won there.
+#include "core/credit.h"
+
+#include "cpu/device.h"
+#include "cpu/row_plan.h"
+#include "cpu/simd.h"
+
+namespace jsparse {
+namespace {
+
+template <class A>
+void credit_entries(const Credit<A>& p, Range entries) {
+  const Pattern pattern = p.pattern;
+  std::fill_n(p.out + entries.begin, entries.size(), A{});
+  const auto reaches = [&](int64_t row) { return pattern.start(row + 1) > entries.begin; };
+  for (int64_t row = first_row(0, pattern.rows, reaches);
+       row < pattern.rows && pattern.start(row) < entries.end; ++row) {
+    for (int64_t i = row * p.width; i < (row + 1) * p.width; ++i) {
+      const int32_t winner = p.winners[i];
+      if (winner >= entries.begin && winner < entries.end) p.out[winner] += p.cotangent[i];
+    }
+  }
+}
+
+template <class A>
+void add_won(int32_t slot, const int32_t* __restrict winners, const A* __restrict cotangent,
+             A* __restrict sums, int64_t width) {
+  // A mask of bits, since compilers do not vectorize a choice between floats that they then add.
+  using Bits = std::conditional_t<sizeof(A) == 4, int32_t, int64_t>;
+  for (int64_t i = 0; i < width; ++i) {
+    sums[i] += std::bit_cast<A>(std::bit_cast<Bits>(cotangent[i]) & -Bits{winners[i] == slot});
+  }
+}
+
+template <class A>
+void credit_dense(const Credit<A>& p, Range rows) {
+  constexpr int64_t kEntriesAhead = 8, kMostPrefetched = 128;
+  const Pattern pattern = p.pattern;
+  const int64_t width = p.width, prefetched = std::min(width, kMostPrefetched);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    A* sums = p.out + row * width;
+    std::fill_n(sums, width, A{});
+    for (int64_t e = pattern.start(row), end = pattern.start(row + 1); e < end; ++e) {
+      const int32_t ahead = pattern.indices[std::min(e + kEntriesAhead, pattern.capacity - 1)];
+      if (pattern.has_column(ahead)) {
+        prefetch<Cache::kL2>(p.winners + ahead * width, 0, prefetched * sizeof(int32_t));
+        prefetch<Cache::kL2>(p.cotangent + ahead * width, 0, prefetched * sizeof(A));
+      }
+      if (const int32_t col = pattern.indices[e]; pattern.has_column(col)) {
+        add_won(p.slots[e], p.winners + col * width, p.cotangent + col * width, sums, width);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+template <class A>
+void credit(const Device& device, const Credit<A>& all) {
+  constexpr int64_t kEntriesPerTask = 2048;
+  const Pattern& pattern = all.pattern;
+  const int64_t count = all.slots ? pattern.rows : pattern.capacity, items = all.batch.count();
+  const int64_t runs = std::min(count, ceil_div(pattern.capacity, kEntriesPerTask));
+  const int64_t cycles = 4 * pattern.capacity * ceil_div(all.width, kLanes<A>);
+  device.parallel_for(items * runs, device.workers_for(items * cycles), [&](int64_t task, int) {
+    const Range own = {count * (task % runs) / runs, count * (task % runs + 1) / runs};
+    (all.slots ? credit_dense<A> : credit_entries<A>)(all.item(task / runs), own);
+  });
+}
+
+template void credit(const Device&, const Credit<float>&);
+template void credit(const Device&, const Credit<double>&);
+
+}  // namespace jsparse

@@ -1,0 +1,129 @@
+"""The products whose terms are not summed: spmm's "mean", "max" and "min"."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jsparse._formats.compressed import CSR
+from jsparse._formats.matrix import SparseMatrix
+from jsparse._native.backends import current_backend
+from jsparse._primitives import axes, segments
+from jsparse._primitives.index import Index
+from jsparse._primitives.products import accumulator_dtype, bind_spmm
+from jsparse._primitives.row_max import row_max
+from jsparse._primitives.winners import pick
+
+
+def reduced_product(
+    A: SparseMatrix, x: jax.Array, reduce: str, *, features_last: bool, dtype: Any
+) -> jax.Array:
+    """Reduces the rows of `A` over `x` [..., columns, width], or its transpose, or a vector."""
+    op = "spmm"
+    if not isinstance(A, CSR):
+        raise TypeError(
+            f"{op}: reduce={reduce!r} needs a CSR, got a {type(A).__name__}. Convert it with "
+            "CSR.from_scipy(A.to_scipy())."
+        )
+    if dtype is None:
+        dtype = jnp.result_type((A._transpose_of or A).values, x)
+    if reduce == "mean":
+        stored = A._transpose_of or A
+        return _mean(
+            stored.pattern._index(op),
+            stored._checked_values(op),
+            x,
+            transpose=stored is not A,
+            padded=stored.pattern._may_have_padding,
+            features_last=features_last,
+            dtype=dtype,
+        )
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        raise TypeError(f"{op}: complex numbers have no {reduce}. Use reduce='sum' or 'mean'.")
+    return _extreme(
+        A.pattern._index(op),
+        A._checked_values(op),
+        x,
+        smallest=reduce == "min",
+        features_last=features_last,
+        dtype=dtype,
+    )
+
+
+@jax.custom_jvp
+def _in_place_of(value: jax.Array, original: jax.Array) -> jax.Array:
+    """`value`, with the derivatives of `original`, which is never computed."""
+    return value
+
+
+@_in_place_of.defjvp
+def _in_place_of_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _in_place_of(*primals), tangents[1]
+
+
+def _rounded(values: jax.Array, dtype: Any, wide: Any) -> jax.Array:
+    """`values` rounded to `dtype` and held as `wide`. Their gradient is not rounded."""
+    if jnp.promote_types(values.dtype, dtype) == dtype:
+        return values.astype(dtype).astype(wide)
+    return _in_place_of(values.astype(dtype).astype(wide), values.astype(wide))
+
+
+@functools.partial(
+    jax.jit, static_argnames=("transpose", "padded", "features_last", "dtype"), inline=True
+)
+def _mean(
+    index: Index,
+    values: jax.Array,
+    x: jax.Array,
+    *,
+    transpose: bool,
+    padded: bool,
+    features_last: bool,
+    dtype: Any,
+) -> jax.Array:
+    dtype = jnp.result_type(dtype, float)
+    wide = accumulator_dtype(dtype)  # the sum could overflow float16, where the mean does not
+    width_axis = -2 if features_last else -1
+    sums = bind_spmm(
+        index,
+        _rounded(values, dtype, wide)[:, None, None],
+        (jnp.expand_dims(x, width_axis) if x.ndim == 1 else x).astype(dtype).astype(wide),
+        transpose=transpose,
+        x_features_last=features_last,
+        y_features_last=features_last,
+        precision=jax.lax.Precision.HIGHEST,
+        backend=current_backend(),
+    )
+    if padded and not transpose:  # the order by columns holds no padding
+        counts = segments.sums(index, jnp.ones((index.capacity, 1), wide))
+    else:
+        counts = jnp.diff(index.column_indptr if transpose else index.indptr).astype(wide)
+    divisors = jnp.expand_dims(jnp.where(counts == 0, 1, counts), width_axis)
+    means = (sums / jax.lax.broadcast_to_rank(divisors, sums.ndim)).astype(dtype)
+    return jnp.squeeze(means, width_axis) if x.ndim == 1 else means
+
+
+@functools.partial(jax.jit, static_argnames=("smallest", "features_last", "dtype"), inline=True)
+def _extreme(
+    index: Index,
+    values: jax.Array,
+    x: jax.Array,
+    *,
+    smallest: bool,
+    features_last: bool,
+    dtype: Any,
+) -> jax.Array:
+    wide = accumulator_dtype(dtype)
+    values, x = _rounded(values, dtype, wide), x.astype(dtype)
+
+    def product(x: jax.Array) -> jax.Array:
+        table, weights = jax.lax.stop_gradient((x, values.astype(dtype)))
+        elements, winners = row_max(table, index.indices, index.indptr, weights, smallest=smallest)
+        elements = _in_place_of(elements, pick(index, winners, x))
+        return (pick(index, winners, values) * elements.astype(wide)).astype(dtype)
+
+    if x.ndim == 1:
+        return product(x[:, None])[:, 0]
+    y = axes.map_batch_axes(product, [x.mT if features_last else x], [2])
+    return y.mT if features_last else y
