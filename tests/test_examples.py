@@ -17,8 +17,8 @@ class ExampleTest(base.TestCase):
         self.assertEqual(result.returncode, 0, result.stderr)
         return result.stdout
 
-    def gcn_accuracy(self, path, *flags):
-        output = self.output("examples/gcn.py", f"--data={path}", *flags)
+    def node_accuracy(self, example, path, *flags):
+        output = self.output(f"examples/{example}.py", f"--data={path}", *flags)
         return float(re.search(r"mean test accuracy ([\d.]+)%", output)[1])
 
     def test_digits_learns_as_its_dense_twin_does(self):
@@ -27,7 +27,8 @@ class ExampleTest(base.TestCase):
         self.assertGreaterEqual(sparse, 95)
         self.assertAlmostEqual(sparse, dense, delta=1)
 
-    def test_gcn_labels_nodes_by_their_neighbours(self):
+    @parameterized.parameters("gcn", "gat")
+    def test_graph_networks_label_nodes_by_their_neighbours(self, example):
         """Two cliques, whose nodes have features of their own: only edges can carry a label."""
         labels, nodes = np.arange(40) % 2, np.arange(40)
         matrices = {"adj": labels[:, None] == labels[None], "features": np.eye(40)}
@@ -39,11 +40,11 @@ class ExampleTest(base.TestCase):
         splits = {"train_idx": nodes[:4], "val_idx": nodes[4:8], "test_idx": nodes[8:]}
         path = Path(self.enterContext(tempfile.TemporaryDirectory()), "cliques.npz")
         np.savez(path, labels=labels, **arrays, **splits)
-        self.assertEqual(self.gcn_accuracy(path, "--seeds=1", "--epochs=30"), 100)
+        self.assertEqual(self.node_accuracy(example, path, "--seeds=1", "--epochs=30"), 100)
 
     @parameterized.parameters(("cora", 81.5), ("citeseer", 70.3))
     def test_gcn_reproduces_the_paper(self, name, published):
-        accuracy = self.gcn_accuracy(base.data_file(f"planetoid/{name}.npz"))
+        accuracy = self.node_accuracy("gcn", base.data_file(f"planetoid/{name}.npz"))
         self.assertAlmostEqual(accuracy, published, delta=0.8)
 
     def test_char_lstm_learns_from_context(self):

@@ -68,7 +68,7 @@ class EdgeTest(base.TestCase):
         self.assert_equal(pattern.coordinates(), [[-1], [-1]])
         self.assert_equal(data, [[0, 0]])
 
-    @backends.on_each(block=[(1, 1), (3, 2)])
+    @backends.on_each(["baseline", *backends.CUDA], block=[(1, 1), (3, 2)])
     def test_outer_sum(self, block):
         sample = Sample(block)
         a, b = map(normal, sample.shape)

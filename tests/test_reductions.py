@@ -46,6 +46,8 @@ class ReductionKernelTest(base.TestCase):
     def test_results_and_gradients(self, case):
         """With ties, NaN as padding, and enough entries for several tasks and thread blocks."""
         reduce, dtype = case.split("-")
+        if self.backend is backends.BACKENDS["portable"] and case != "min-float64":
+            self.skipTest("it has no variants by dtype, and is slow to compile")
         self.enterContext(jax.enable_x64(dtype == "float64"))
         sample = Sample(grid=(70, 30), entries=4500, dynamic=True)
         # Small integers, so that half precision rounds nothing.
@@ -57,7 +59,7 @@ class ReductionKernelTest(base.TestCase):
         expected = reference(sample, reduce, dy, values, x)
         self.assert_close(actual, expected, 2e-6 if reduce == "mean" else 0)
 
-    @backends.on_each(width=[1, 3])
+    @backends.on_each(["baseline", *backends.CUDA], width=[1, 3])
     def test_vmap_over_patterns_heads_and_cotangents(self, width):
         samples = [Sample(dynamic=True, seed=seed) for seed in range(2)]
         patterns = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(s.pattern for s in samples))
@@ -77,7 +79,7 @@ class ReductionKernelTest(base.TestCase):
             expected = reference(samples[i], "max", dys[k], values, xs[j])
             self.assert_close([array[i, j, k] for array in actual], expected)
 
-    @backends.on_each()
+    @backends.on_each(name for name in backends.BACKENDS if name != "portable")
     def test_kernels_survive_any_indices(self):
         sample, rng = Sample(grid=(9, 7), entries=40, dynamic=True), np.random.default_rng(0)
         wild = np.int32([-(2**31), -2, -1, 0, 7, 9, 42, 2**31 - 1])

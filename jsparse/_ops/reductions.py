@@ -100,7 +100,7 @@ def _mean(
     else:
         counts = jnp.diff(index.column_indptr if transpose else index.indptr).astype(wide)
     divisors = jnp.expand_dims(jnp.where(counts == 0, 1, counts), width_axis)
-    means = (sums / jax.lax.broadcast_to_rank(divisors, sums.ndim)).astype(dtype)
+    means = (sums / jnp.broadcast_to(divisors, sums.shape)).astype(dtype)
     return jnp.squeeze(means, width_axis) if x.ndim == 1 else means
 
 

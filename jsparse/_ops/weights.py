@@ -10,11 +10,11 @@ from jax.custom_derivatives import SymbolicZero
 from jsparse import _settings
 from jsparse._formats import slots
 from jsparse._formats.slots import Matrix
-from jsparse._native.backends import current_backend
 from jsparse._ops.arguments import as_real, check_sparse, float_values
+from jsparse._primitives import segments
 from jsparse._primitives.axes import vary_together
 from jsparse._primitives.index import Index, close
-from jsparse._primitives.products import accumulator_dtype, bind_sddmm, bind_spmm
+from jsparse._primitives.products import accumulator_dtype
 
 
 def l2_normalize(A: Matrix, gain: Any = None, *, eps: Any = 1e-12) -> Matrix:
@@ -62,32 +62,15 @@ def l2_normalize(A: Matrix, gain: Any = None, *, eps: Any = 1e-12) -> Matrix:
 def _normalize(
     index: Index, blocks: jax.Array, summed: jax.Array, gain: Any, eps: Any, *, by_column: bool
 ) -> jax.Array:
-    """Sums by feature with spmm and spreads with sddmm, so no derivative needs a scatter."""
-    common: dict[str, Any] = {"precision": jax.lax.Precision.HIGHEST, "backend": current_backend()}
-    squares = jnp.square(summed).sum(1 if by_column else 2, keepdims=True)
-    ones = jnp.ones((index.rows if by_column else index.columns, 1), blocks.dtype)
-    lengths = bind_spmm(
-        index,
-        squares,
-        ones,
-        transpose=by_column,
-        x_features_last=False,
-        y_features_last=False,
-        **common,
-    )
+    within = 1 if by_column else 2
+    squares = jnp.square(summed).sum(within)
+    lengths = segments.sums(index, squares, by_column=by_column)
     eps = jnp.asarray(eps, blocks.dtype)
     scale = jax.lax.rsqrt(jnp.where(lengths < eps, eps, lengths))
     if gain is not None:
-        scale = scale * gain.astype(blocks.dtype)[:, None]
-    return blocks * bind_sddmm(
-        index,
-        *((ones, scale) if by_column else (scale, ones)),
-        block_shape=(squares.shape[1], squares.shape[2]),
-        a_features_last=False,
-        b_features_last=False,
-        dtype=blocks.dtype,
-        **common,
-    )
+        scale = scale * gain.astype(blocks.dtype)
+    scales = segments.spread(index, scale, squares.shape[1], by_column=by_column)
+    return blocks * jnp.expand_dims(scales, within)
 
 
 def gate(A: Matrix, gates: Any, *, straight_through: bool = False) -> Matrix:

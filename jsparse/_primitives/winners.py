@@ -1,5 +1,4 @@
-"""pick and credit: the linear maps that differentiate a row-wise maximum. Each is the other's
-transpose.
+"""pick and credit: a linear map and its transpose, which differentiate a row-wise maximum.
 
 `winners` [rows, width] holds a slot of each row, or -1, as `row_max` gives them. `pick` reads, for
 each, that slot's element of a source, or 0. The source is [capacity], or if `dense` is set
