@@ -1,5 +1,5 @@
 # A file named here is part of the CUDA library, the emulator, its sanitizer runs and the GPU check.
-set(kernels attention.cu row_max.cu rows.cu sddmm.cu spmm.cu staging.cu update_rows.cu)
+set(kernels attention.cu credit.cu row_max.cu rows.cu sddmm.cu spmm.cu staging.cu update_rows.cu)
 
 set(JSPARSE_CUDA_ARCHITECTURES 80 90 CACHE STRING "Cards that get machine code; later ones use PTX")
 
@@ -7,7 +7,7 @@ list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set(CUDA_KERNELS ${kernels} PARENT_SCOPE)
 
 # They include no CUDA header, so the emulator links the very same objects.
-add_handlers(cuda_handlers ffi/cuda_binding.h ../ffi/detached.cc)
+add_handlers(cuda_handlers ffi/cuda_binding.h detached)
 set_target_properties(cuda_handlers PROPERTIES EXCLUDE_FROM_ALL ON)
 
 # nvcc runs as a custom command. enable_language(CUDA) would stop the build if nvcc were unusable,

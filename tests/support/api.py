@@ -59,7 +59,9 @@ def _class_rows(name, kind):
             yield _row(f"{name}.{member}", value)
         elif inspect.isroutine(value):
             function = getattr(kind, member)
-            yield _row(f"{name}.{member}", function, _signature(function, inspect.isfunction(value)))
+            yield _row(
+                f"{name}.{member}", function, _signature(function, inspect.isfunction(value))
+            )
 
 
 def page():
