@@ -30,6 +30,7 @@ PROBLEMS = [
     Problem((4, 4), 9, 9, 1, scale=0.0),
     Problem((3, 1), 8, 1, 19, "float16"),
     Problem((1, 9), 40, 150, 93, "float64", lengths=(0, 31), **MIXED),
+    Problem((8, 8), 150, 40, 12, heads=4, batch=2, lengths=(33, 40)),
 ]
 
 NATIVE = (*INSTRUCTION_SETS, *backends.CUDA)

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <optional>
 
+#include "cpu/attention_keys.h"
 #include "cpu/attention_lone.h"
 #include "cpu/device.h"
 
@@ -73,13 +74,15 @@ class Worker {
   using A = Accumulator<T>;
 
  public:
-  explicit Worker(const Attention<T>& problem) : problem_(problem) {
+  Worker(const Attention<T>& problem, int workers)
+      : problem_(problem), source_(problem.in, workers, scratch_) {
     Sheets<A> sheets(scratch_, problem.in.pattern.block_rows, problem.in.dim);
     rows_ = sheets.rows(), scores_ = sheets.scores();
     q_ = sheets.columns(), sums_ = sheets.columns();
   }
 
   void attend(const Head<T>& head, Range queries) {
+    source_.move_to(head);
     RunningSoftmax<A> softmax(queries.size());
     queries.size() == 1 ? write_lone(head, queries, softmax) : write_tile(head, queries, softmax);
     A* log_sum = head.of_log_sums(problem_.log_sum) + queries.begin;
@@ -95,10 +98,10 @@ class Worker {
     clear_columns(sums_, in.dim);
     KeyTile keys;
     for (KeyTiles tiles(head, queries, {0, in.keys}); tiles.next(keys);) {
-      gather_keys(rows_, head.of_keys(in.k), keys);
+      gather_keys(rows_, source_.k, keys);
       score(scores_, rows_, keys, q_, queries, in.dim, in.causal);
       softmax.absorb(scores_, keys.count, queries.size(), sums_, in.dim);
-      gather_keys(rows_, head.of_keys(in.v), keys);
+      gather_keys(rows_, source_.v, keys);
       multiply(Into::kAdd, sums_, transposed(rows_), scores_, {in.dim, keys.count, queries.size()});
     }
     scatter_queries(head.of_queries(problem_.out), rows_, sums_, queries,
@@ -112,15 +115,16 @@ class Worker {
     std::fill_n(sums, rows_.stride, A{});
     KeyTile keys;
     for (KeyTiles tiles(head, query, {0, in.keys}); tiles.next(keys);) {
-      dot_with_keys(scores, q, head.of_keys(in.k), keys);
+      dot_with_keys(scores, q, source_.k, keys);
       softmax.absorb(scores, keys.count, sums, in.dim);
-      add_weighted_keys(sums, scores, head.of_keys(in.v), keys);
+      add_weighted_keys(sums, scores, source_.v, keys);
     }
     head.of_queries(problem_.out).write(query.begin, sums, softmax.inverse_total(0));
   }
 
   const Attention<T>& problem_;
   Scratch scratch_;
+  KeySource<T> source_;
   Sheet<A> rows_, scores_, q_, sums_;
 };
 
@@ -135,7 +139,7 @@ void attention(const Device& device, const Attention<T>& problem) {
   std::vector<std::optional<Worker<T>>> workers(count);
   prefer_huge_pages(problem.out, in.batch * in.queries * in.heads * in.dim * sizeof(T));
   device.parallel_for(in.batch * in.heads * per_head, count, [&](int64_t task, int worker) {
-    if (!workers[worker]) workers[worker].emplace(problem);
+    if (!workers[worker]) workers[worker].emplace(problem, count);
     const int64_t head = task / per_head;
     workers[worker]->attend({in, head / in.heads, head % in.heads}, tiles[task % per_head]);
   });

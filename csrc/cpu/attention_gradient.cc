@@ -4,6 +4,7 @@
 // weights. Every sum has the same terms in the same order either way, so the bits are the same.
 #include <optional>
 
+#include "cpu/attention_keys.h"
 #include "cpu/attention_lone.h"
 #include "cpu/device.h"
 
@@ -62,8 +63,11 @@ class Worker {
   using A = Accumulator<T>;
 
  public:
-  Worker(const AttentionGradient<T>& problem, int64_t most_keys)
-      : problem_(problem), in_(problem.in), scale_(static_cast<A>(in_.scale)) {
+  Worker(const AttentionGradient<T>& problem, int workers, int64_t most_keys)
+      : problem_(problem),
+        in_(problem.in),
+        scale_(static_cast<A>(in_.scale)),
+        source_(in_, workers, scratch_) {
     Sheets<A> sheets(scratch_, in_.pattern.block_rows, in_.dim);
     for (Sheet<A>* sheet : {&q_rows_, &dout_rows_, &rows_}) *sheet = sheets.rows();
     for (Sheet<A>* sheet : {&q_, &dout_, &dq_}) *sheet = sheets.columns();
@@ -98,6 +102,7 @@ class Worker {
   void visit(const Head<T>& head, Range queries, Range among, bool with_dq, const Sums* sums) {
     KeyTiles tiles(head, queries, among);
     if (!tiles.any_left() && !with_dq) return;
+    source_.move_to(head);
     if (queries.size() == 1) return visit_lone(head, queries, tiles, with_dq, sums);
     visit_tile(head, queries, tiles, with_dq, sums);
   }
@@ -110,9 +115,9 @@ class Worker {
     read_statistics(head, queries);
     if (with_dq) clear_columns(dq_, dim);
     for (KeyTile keys; tiles.next(keys);) {
-      gather_keys(rows_, head.of_keys(in_.v), keys);
+      gather_keys(rows_, source_.v, keys);
       multiply(Into::kReplace, dscores_, as_is(rows_), dout_, {keys.count, dim, size});
-      gather_keys(rows_, head.of_keys(in_.k), keys);
+      gather_keys(rows_, source_.k, keys);
       score(weights_, rows_, keys, q_, queries, dim, in_.causal);
       for (int64_t i = 0; i < size; i += kLanes<A>) {
         const Vec<A> shift = load(shifts_ + i), mean = load(means_ + i);
@@ -142,12 +147,12 @@ class Worker {
     const auto shift = splat<Vec<A>>(shifts_[0]), mean = splat<Vec<A>>(means_[0]);
     std::fill_n(dq, rows_.stride, A{});
     for (KeyTile keys; tiles.next(keys);) {
-      dot_with_keys(dscores, dout, head.of_keys(in_.v), keys);
-      dot_with_keys(weights, q, head.of_keys(in_.k), keys);
+      dot_with_keys(dscores, dout, source_.v, keys);
+      dot_with_keys(weights, q, source_.k, keys);
       for (int64_t j = 0; j < keys.count; j += kLanes<A>) {
         differentiate_softmax(weights + j, dscores + j, shift, mean);
       }
-      if (with_dq) add_weighted_keys(dq, dscores, head.of_keys(in_.k), keys);
+      if (with_dq) add_weighted_keys(dq, dscores, source_.k, keys);
       if (sums) sums->dk.add(dscores, q, keys), sums->dv.add(weights, dout, keys);
     }
     if (with_dq) head.of_queries(problem_.dq).write(query.begin, dq, scale_);
@@ -170,6 +175,7 @@ class Worker {
   const AttentionInputs<T>& in_;
   const A scale_;
   Scratch scratch_;
+  KeySource<T> source_;
   Sheet<A> q_rows_, dout_rows_, rows_, q_, dout_, dq_, weights_, dscores_, dk_ = {}, dv_ = {};
   A shifts_[kTileQueries] = {}, means_[kTileQueries] = {};
 };
@@ -196,7 +202,7 @@ void attention_gradient(const Device& device, const AttentionGradient<T>& proble
   const auto run = [&](int64_t tasks, int64_t most_keys, auto body) {
     std::vector<std::optional<Worker<T>>> workers(count);
     device.parallel_for(tasks, count, [&](int64_t task, int worker) {
-      if (!workers[worker]) workers[worker].emplace(problem, most_keys);
+      if (!workers[worker]) workers[worker].emplace(problem, count, most_keys);
       body(*workers[worker], task);
     });
   };
