@@ -7,8 +7,6 @@
 namespace jsparse {
 namespace {
 
-using Output = ffi::Result<ffi::AnyBuffer>;
-
 // The operands and attributes that both ops have.
 struct Inputs {
   Indices indptr, indices, key_lengths;

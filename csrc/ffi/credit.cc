@@ -10,7 +10,7 @@ namespace {
 
 // With `dense`, indptr and indices are the transposed pattern's. Without, `slots` is not read.
 void handle_credit(Device device, Indices indptr, Indices indices, Indices slots, Indices winners,
-                   ffi::AnyBuffer cotangent, ffi::Result<ffi::AnyBuffer> out, bool dense) {
+                   ffi::AnyBuffer cotangent, Output out, bool dense) {
   if (out->element_count() == 0) return;
   const Dimensions given = cotangent.dimensions();
   require(out->element_type() == cotangent.element_type(), "the operands differ in dtype");

@@ -5,10 +5,9 @@
 namespace jsparse {
 namespace {
 
-using Result = ffi::Result<Indices>;
-
-void handle_distinct(Device device, Indices ids, Indices offsets, Result row_ids, Result starts,
-                     Result slots, Result bags, Result local_ids, int64_t rows) {
+void handle_distinct(Device device, Indices ids, Indices offsets, ffi::Result<Indices> row_ids,
+                     ffi::Result<Indices> starts, ffi::Result<Indices> slots,
+                     ffi::Result<Indices> bags, ffi::Result<Indices> local_ids, int64_t rows) {
   const Stack stack(ids.dimensions(), 1);
   const int64_t size = stack.indexed_size(ids.dimensions(), 0);
   const int64_t bag_count = stack.indexed_size(offsets.dimensions(), 0) - 1;
@@ -19,7 +18,7 @@ void handle_distinct(Device device, Indices ids, Indices offsets, Result row_ids
   require(capacity >= std::min(size, rows) && stack.has(row_ids->dimensions(), {capacity}) &&
               stack.has(starts->dimensions(), {capacity + 1}),
           "the results do not match the ids");
-  const auto if_wanted = [&](Result& result) -> int32_t* {
+  const auto if_wanted = [&](ffi::Result<Indices>& result) -> int32_t* {
     if (result->element_count() == 0) return nullptr;
     require(stack.has(result->dimensions(), {size}), "the results do not match the ids");
     return result->typed_data();

@@ -19,6 +19,7 @@ namespace jsparse {
 
 namespace ffi = xla::ffi;
 using Indices = ffi::Buffer<ffi::S32>;
+using Output = ffi::Result<ffi::AnyBuffer>;
 
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);

@@ -7,7 +7,7 @@ namespace jsparse {
 namespace {
 
 void handle_row_max(Device device, Indices indptr, Indices indices, ffi::AnyBuffer values,
-                    ffi::AnyBuffer x, ffi::Result<ffi::AnyBuffer> y, ffi::Result<Indices> winners) {
+                    ffi::AnyBuffer x, Output y, ffi::Result<Indices> winners) {
   if (y->element_count() == 0) return;
   require(values.element_type() == x.element_type() && y->element_type() == x.element_type(),
           "the operands differ in dtype");

@@ -6,8 +6,8 @@ namespace {
 
 // Batch axes that the result lacks are summed.
 void handle_sddmm(Device device, Indices indptr, Indices indices, ffi::AnyBuffer a,
-                  ffi::AnyBuffer b, ffi::Result<ffi::AnyBuffer> values, bool a_features_last,
-                  bool b_features_last, bool allow_tf32) {
+                  ffi::AnyBuffer b, Output values, bool a_features_last, bool b_features_last,
+                  bool allow_tf32) {
   if (values->element_count() == 0) return;
   require(a.element_type() == b.element_type(), "the operands differ in dtype");
   const Product product = decode_product(

@@ -10,8 +10,8 @@ namespace {
 // With `transpose`, indptr and indices are the transposed pattern's. Without, `slots` is not read.
 void handle_spmm(Device device, Indices indptr, Indices indices, Indices slots,
                  ffi::AnyBuffer values, ffi::AnyBuffer x, std::optional<Indices> runs,
-                 std::optional<Indices> offsets, ffi::Result<ffi::AnyBuffer> y, bool transpose,
-                 bool x_features_last, bool y_features_last, bool allow_tf32) {
+                 std::optional<Indices> offsets, Output y, bool transpose, bool x_features_last,
+                 bool y_features_last, bool allow_tf32) {
   if (y->element_count() == 0) return;
   require(values.element_type() == x.element_type() && y->element_type() == x.element_type(),
           "the operands differ in dtype");

@@ -5,7 +5,6 @@ namespace jsparse {
 namespace {
 
 using Array = ffi::AnyBuffer;
-using Result = ffi::Result<Array>;
 
 // The result is the operand's own buffer. An empty one stands for state that is not kept.
 template <class A>
@@ -23,8 +22,8 @@ Variable<A> as_variable(const Array& operand, const Array& result, ffi::DataType
 void handle_update_rows(Device device, Array old_param, Array old_first, Array old_second,
                         Array old_row_count, Indices old_last_seen, Indices row_ids, Indices starts,
                         Indices sources, Array weights, Array values, Array coefficients,
-                        Indices step, ffi::Buffer<ffi::U32> seed, Result param, Result first,
-                        Result second, Result row_count, ffi::Result<Indices> last_seen) {
+                        Indices step, ffi::Buffer<ffi::U32> seed, Output param, Output first,
+                        Output second, Output row_count, ffi::Result<Indices> last_seen) {
   if (param->element_count() == 0) return;
   const Stack stack(param->dimensions(), 2);
   const int64_t rows = stack.indexed_size(param->dimensions(), 0);
