@@ -4,6 +4,7 @@ from jsparse import init, layouts, optim, pruning
 from jsparse._formats.compressed import BSR, CSR
 from jsparse._formats.pattern import Pattern
 from jsparse._formats.row_sparse import RowSparse
+from jsparse._formats.tensor_train import TTEmbedding
 from jsparse._formats.trees import merge, split
 from jsparse._native.backends import backend
 from jsparse._ops.assemble import concatenate, split_matrix, values_at
@@ -21,6 +22,7 @@ __all__ = [
     "Pattern",
     "RowSparse",
     "SparseProjection",
+    "TTEmbedding",
     "backend",
     "concatenate",
     "embedding_bag",

@@ -6,15 +6,18 @@ import jax
 
 from jsparse import _checks
 from jsparse._formats.compressed import BSR, CSR
+from jsparse._formats.hot_ids import HotIds
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.pattern import Pattern
 
 
 def _is_sparse(node: Any) -> bool:
-    return isinstance(node, SparseMatrix | Pattern)
+    return isinstance(node, SparseMatrix | Pattern | HotIds)
 
 
-def _dynamic_pattern(node: Any) -> Pattern | None:
+def _dynamic_pattern(node: Any) -> Pattern | HotIds | None:
+    if isinstance(node, HotIds):
+        return node
     pattern = node.pattern if isinstance(node, SparseMatrix) else node
     return pattern if isinstance(pattern, Pattern) and pattern.is_dynamic else None
 
@@ -24,8 +27,9 @@ def split(tree: Any) -> tuple[Any, Any]:
 
     Returns:
       `(params, patterns)`, both shaped like `tree`. Where `tree` has a dynamic matrix, `params` has
-      its values and `patterns` its pattern. A bare dynamic pattern goes to `patterns`. All else,
-      static matrices included, goes to `params`. The other tree has None there.
+      its values and `patterns` its pattern. A bare dynamic pattern goes to `patterns`, as do the
+      integers of a `TTEmbedding`'s cache. All else, static matrices included, goes to `params`. The
+      other tree has None there.
 
     Example:
       >>> tree = {"w": jsparse.CSR.from_dense(jnp.eye(2)).dynamic(capacity=4)}

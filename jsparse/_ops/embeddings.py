@@ -8,7 +8,9 @@ import jax.numpy as jnp
 
 from jsparse import _checks
 from jsparse._formats import bags as given_bags
+from jsparse._formats import tt_rows
 from jsparse._formats.matrix import SparseMatrix
+from jsparse._formats.tensor_train import TTEmbedding
 from jsparse._ops.arguments import as_dense
 from jsparse._ops.sparse_rows import dense_rows
 from jsparse._primitives import bags
@@ -26,8 +28,8 @@ def embedding_bag(
     `RowSparse` and `gather_rows`.
 
     Args:
-      table: [rows, dim]: an array, a `CSR` or a `BSR`. A sparse one may be a transpose, which is
-        read in place, and its gradient is on its pattern.
+      table: [rows, dim]: an array, a `TTEmbedding`, a `CSR` or a `BSR`. A sparse one may be a
+        transpose, which is read in place, and its gradient is on its pattern.
       ids: [n] with `offsets`; without, [..., bag length]. -1 is padding. A concrete id out of range
         is an error; a traced one is padding, which `checkify.index_checks` reports.
       offsets: [bags + 1]. Bag `b` is `ids[offsets[b]:offsets[b + 1]]`; later ids are padding.
@@ -48,7 +50,9 @@ def embedding_bag(
     op = "embedding_bag"
     if mode not in ("sum", "mean", "max"):
         raise ValueError(f"{op}: mode must be 'sum', 'mean' or 'max', got {mode!r}.")
-    if not isinstance(table, SparseMatrix):
+    if isinstance(table, TTEmbedding):
+        table._check(op)
+    elif not isinstance(table, SparseMatrix):
         table = _as_table(op, table)
     ids, offsets = given_bags.as_bags(op, ids, offsets, table.shape[0])
     if ids.ndim == 0:
@@ -58,6 +62,8 @@ def embedding_bag(
     if isinstance(table, SparseMatrix):
         row_ids, ids = _distinct_ids(ids, table.shape[0])
         table = dense_rows(op, table, row_ids)
+    elif isinstance(table, TTEmbedding):
+        table, ids = tt_rows.distinct_rows(table, ids, offsets)
     if mode == "max" and any(jnp.iscomplexobj(x) for x in (table, weights) if x is not None):
         raise TypeError(f"{op}: complex numbers have no maximum. Use mode='sum' or 'mean'.")
     return _pool(table, ids, offsets, weights, mode=mode)

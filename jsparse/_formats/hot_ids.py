@@ -1,0 +1,111 @@
+"""Which rows of a table are cached, and the counts that choose them.
+
+Counts are a Misra-Gries summary, so their size does not depend on the table's. When more ids occur
+than there are counters, the same amount is taken from every count, until few enough are left.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jsparse import _checks
+from jsparse._primitives import bags
+from jsparse._primitives.distinct import distinct
+from jsparse._primitives.group import group
+from jsparse._primitives.loops import loop
+
+# Past every table, so that unused places sort last.
+NO_ID = _checks.INT32_MAX
+# Counts stop here, which leaves a bit for breaking ties.
+_MAX_COUNT = 2**30 - 1
+
+
+class HotIds(NamedTuple):
+    """The integers of a hot-row cache. `jsparse.split` takes them out of what is trained."""
+
+    ids: Any  # [capacity]: the cached ids, ascending, and then NO_ID
+    slots: Any  # [capacity]: where each one's row is kept; a permutation
+    counted_ids: Any  # [counters]: likewise ascending, and then NO_ID
+    counts: Any  # [counters]
+
+
+def empty(capacity: int, counters: int) -> HotIds:
+    return HotIds(
+        jnp.full(capacity, NO_ID, jnp.int32),
+        jnp.arange(capacity, dtype=jnp.int32),
+        jnp.full(counters, NO_ID, jnp.int32),
+        jnp.zeros(counters, jnp.int32),
+    )
+
+
+def find(hot: HotIds, ids: jax.Array) -> jax.Array:
+    """The slot of each id, or -1."""
+    at = jnp.searchsorted(hot.ids, ids).astype(jnp.int32)
+    at = jnp.minimum(at, len(hot.ids) - 1)
+    return jnp.where(hot.ids[at] == ids, hot.slots[at], -1)
+
+
+def by_slot(hot: HotIds) -> jax.Array:
+    """The id in each slot, or -1."""
+    return jnp.zeros_like(hot.ids).at[hot.slots].set(jnp.where(hot.ids == NO_ID, -1, hot.ids))
+
+
+def count(hot: HotIds, ids: jax.Array, rows: int) -> HotIds:
+    """Adds the occurrences of `ids` [n]. Those outside the table do not count."""
+    all_ids, counts = _merge(hot, ids, jnp.ones_like(ids), rows)
+    counters, counts = len(hot.counts), jnp.minimum(counts, _MAX_COUNT)
+    counts -= _kth_largest(counts, counters + 1)
+    counted_ids, counts = _compact(counts > 0, counters, (all_ids, NO_ID), (counts, 0))
+    return hot._replace(counted_ids=counted_ids, counts=counts)
+
+
+def refresh(hot: HotIds, rows: int, decay: Any) -> tuple[HotIds, jax.Array]:
+    """Caches the ids with the largest counts. Also gives the slots whose id has stayed."""
+    capacity = len(hot.ids)
+    all_ids, counts = _merge(hot, hot.ids, jnp.zeros_like(hot.ids), rows)
+    slots = find(hot, all_ids)
+    # Ties go to cached ids, which have learned something, and then to the lowest.
+    scores = 2 * counts + (slots >= 0).astype(jnp.int32)
+    least = jnp.maximum(_kth_largest(scores, capacity), 1)
+    above, tied = scores > least, scores == least
+    room = capacity - jnp.sum(above, dtype=jnp.int32)
+    chosen = above | (tied & (jnp.cumsum(tied, dtype=jnp.int32) <= room))
+    ids, slots = _compact(chosen, capacity, (all_ids, NO_ID), (slots, -1))
+
+    stayed = _totals(slots, jnp.ones_like(slots), capacity)
+    _, free = group(stayed, 1)
+    turn = jnp.maximum(jnp.cumsum(slots < 0, dtype=jnp.int32) - 1, 0)
+    slots = jnp.where(slots < 0, free[turn], slots)
+    counts = jnp.minimum((hot.counts.astype(jnp.float32) * decay).astype(jnp.int32), hot.counts)
+    return HotIds(ids, slots, hot.counted_ids, counts), stayed > 0
+
+
+def _merge(
+    hot: HotIds, ids: jax.Array, counts: jax.Array, rows: int
+) -> tuple[jax.Array, jax.Array]:
+    """The distinct ids of the summary and of `ids`, ascending and then -1, and their counts."""
+    ids, counts = jnp.concatenate([hot.counted_ids, ids]), jnp.concatenate([hot.counts, counts])
+    found = distinct(ids, bags.even_offsets(1, ids.size), rows, "local_ids")
+    return found.row_ids, _totals(found.local_ids, counts, len(found.row_ids))
+
+
+def _totals(positions: jax.Array, counts: jax.Array, size: int) -> jax.Array:
+    """The sum of `counts` at each position but -1."""
+    return jnp.zeros(size + 1, jnp.int32).at[positions + 1].add(counts)[1:]
+
+
+def _kth_largest(values: jax.Array, k: int) -> jax.Array:
+    """Or 0, if fewer than k are positive. It is found bit by bit: XLA's CPU sort is slow."""
+
+    def try_bit(step: jax.Array, found: jax.Array) -> jax.Array:
+        higher = found | (jnp.int32(2**30) >> step)
+        return jnp.where(jnp.sum(values >= higher, dtype=jnp.int32) >= k, higher, found)
+
+    return loop(31, try_bit, jnp.int32(0), values)
+
+
+def _compact(kept: jax.Array, size: int, *columns: tuple[jax.Array, int]) -> list[jax.Array]:
+    """For each `(array, filler)`, its kept elements in order, filled up to `size`."""
+    order = group((~kept).astype(jnp.int32), 1)[1][:size]
+    return [jnp.where(kept[order], array[order], filler) for array, filler in columns]

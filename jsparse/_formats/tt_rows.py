@@ -1,0 +1,70 @@
+"""Reads the rows of a checked `TTEmbedding`, from its cores or its cache, and refills the cache.
+
+Everything is jitted: eagerly, the index orders that only gradients need would be computed too.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jsparse._formats import bags as given_bags
+from jsparse._formats import hot_ids, tt_cores
+from jsparse._formats.hot_ids import HotIds
+from jsparse._primitives import bags, tensor_train
+from jsparse._primitives.distinct import distinct
+from jsparse._primitives.products import accumulator_dtype
+
+_jit = functools.partial(jax.jit, inline=True)
+
+
+def _wide_cores(table: Any) -> tensor_train.Cores:
+    """Half precision is rounded once, in the finished rows."""
+    return [core.astype(accumulator_dtype(table.dtype)) for core in table.cores]
+
+
+def _flatten(ids: jax.Array, offsets: jax.Array | None) -> given_bags.Bags:
+    return given_bags.flatten(ids.ravel(), offsets, None)
+
+
+@_jit
+def distinct_rows(
+    table: Any, ids: jax.Array, offsets: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """A small array and ids into it, which give the same bags as `table` and `ids`."""
+    found = distinct(*_flatten(ids, offsets)[:2], table.num_rows, "local_ids")
+    if table.hot_rows is None:
+        rows, places = tensor_train.rows(_wide_cores(table), found.row_ids)
+    else:
+        slots = hot_ids.find(table._cache, found.row_ids)
+        cold_ids = jnp.where(slots < 0, found.row_ids, -1)
+        cold, places = tensor_train.rows(_wide_cores(table), cold_ids)
+        rows = jnp.concatenate([cold, bags.take(table.hot_rows, slots).astype(cold.dtype)])
+        places = jnp.where(slots < 0, places, len(cold) + jnp.arange(slots.size, dtype=jnp.int32))
+    local = found.local_ids[: ids.size].reshape(ids.shape)
+    return rows.astype(table.dtype), jnp.where(local < 0, -1, places[jnp.maximum(local, 0)])
+
+
+@_jit
+def to_dense(table: Any) -> jax.Array:
+    dense = tt_cores.multiply_out(_wide_cores(table), table.num_rows).astype(table.dtype)
+    if table.hot_rows is None:
+        return dense
+    hot = table.hot_rows[table._cache.slots].astype(dense.dtype)
+    return dense.at[table._cache.ids].set(hot, mode="drop")
+
+
+@_jit
+def count(table: Any, ids: jax.Array, offsets: jax.Array | None) -> HotIds:
+    return hot_ids.count(table._cache, bags.in_bags(*_flatten(ids, offsets)[:2]), table.num_rows)
+
+
+@_jit
+def refresh(table: Any, decay: Any) -> tuple[jax.Array, HotIds, jax.Array]:
+    """The new hot rows and their ids, and each slot's source: itself, or -1 if its row is new."""
+    cache, stayed = hot_ids.refresh(table._cache, table.num_rows, decay)
+    entering = jnp.where(stayed, -1, hot_ids.by_slot(cache))
+    fresh = bags.take(*tensor_train.rows(_wide_cores(table), entering))
+    rows = jnp.where(stayed[:, None], table.hot_rows, fresh.astype(table.hot_rows.dtype))
+    return rows, cache, jnp.where(stayed, jnp.arange(stayed.size, dtype=jnp.int32), -1)

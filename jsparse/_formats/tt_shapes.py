@@ -1,0 +1,133 @@
+"""Chooses and checks the shapes of a tensor train's cores."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jsparse import _checks
+
+Shapes = list[tuple[int, ...]]
+
+
+def plan(
+    op: str, num_rows: int, dim: int, ranks: Any, row_factors: Any, dim_factors: Any
+) -> Shapes:
+    """The cores' shapes, with balanced factors where none are given."""
+    if row_factors is not None:
+        row_factors = _as_sizes(op, "row_factors", row_factors)
+    if dim_factors is not None:
+        dim_factors = _as_sizes(op, "dim_factors", dim_factors)
+    if _is_sequence(ranks):
+        ranks = _as_sizes(op, "ranks", ranks)
+    else:
+        given = row_factors or dim_factors
+        ranks = (_checks.as_size(op, "ranks", ranks, minimum=1),) * (len(given) - 1 if given else 2)
+    if not ranks:
+        raise ValueError(
+            f"{op}: a table needs at least 2 cores. Give 2 factors and 1 rank, or more."
+        )
+
+    count = len(ranks) + 1
+    rows, columns = _balanced_rows(num_rows, count), _balanced_dim(dim, count)
+    for name, given, fitting in ("row", row_factors, rows), ("dim", dim_factors, columns):
+        if given is not None and len(given) != count:
+            raise ValueError(
+                f"{op}: ranks {ranks} lie between {count} cores, but {name}_factors is {given}. "
+                f"Give one rank fewer than there are factors, or {name}_factors={fitting}."
+            )
+    rows, columns = row_factors or rows, dim_factors or columns
+    _check_rows(op, rows, num_rows)
+    if math.prod(columns) != dim:
+        raise ValueError(
+            f"{op}: dim_factors {columns} multiply to {math.prod(columns)}, but dim is {dim}. Use "
+            f"dim_factors={_balanced_dim(dim, count)}."
+        )
+    return list(zip(rows, (1, *ranks), columns, (*ranks, 1), strict=True))
+
+
+def from_fbtt(op: str, stored: Sequence[tuple[int, ...]], dim_factors: Any) -> Shapes:
+    """The shapes of cores that are stored as [tables, p_t, r_(t-1) * q_t * r_t]."""
+    columns = _as_sizes(op, "dim_factors", dim_factors)
+    if any(len(shape) != 3 or 0 in shape or shape[0] != stored[0][0] for shape in stored):
+        raise ValueError(
+            f"{op}: each core must be [tables, row factor, rank * dim factor * next rank], with no "
+            f"size of 0 and the same tables, got shapes {list(stored)}."
+        )
+    shapes: Shapes = []
+    rank = 1
+    for (_, p, width), q in zip(stored, columns, strict=False):
+        if width % (rank * q):
+            break
+        shapes.append((p, rank, q, rank := width // (rank * q)))
+    if rank != 1 or not len(shapes) == len(stored) == len(columns):
+        raise ValueError(
+            f"{op}: no ranks fit dim_factors {columns} to cores of shapes {list(stored)}. Pass the "
+            "module's tt_q_shapes."
+        )
+    return shapes
+
+
+def check(op: str, shapes: Sequence[tuple[int, ...]], num_rows: int) -> None:
+    """Requires cores of these shapes to make one table with `num_rows` rows."""
+    if len(shapes) < 2:
+        raise ValueError(f"{op}: a table needs at least 2 cores, got {len(shapes)}.")
+    if any(len(shape) != 4 or 0 in shape for shape in shapes):
+        raise ValueError(
+            f"{op}: each core must be [row factor, rank, dim factor, next rank], with no size of "
+            f"0, got shapes {list(shapes)}. For a stack of tables, use jax.vmap; for FBTT's "
+            "layout, TTEmbedding.from_fbtt."
+        )
+    if [*(shape[1] for shape in shapes), 1] != [1, *(shape[3] for shape in shapes)]:
+        raise ValueError(
+            f"{op}: the ranks of cores with shapes {list(shapes)} do not chain. Axis 3 of each "
+            "must equal axis 1 of the next, and the first and last ranks must be 1."
+        )
+    _check_rows(op, tuple(shape[0] for shape in shapes), num_rows)
+
+
+def _check_rows(op: str, factors: tuple[int, ...], num_rows: int) -> None:
+    if num_rows >= _checks.INT32_MAX:
+        raise ValueError(f"{op}: {num_rows} rows do not fit 32-bit indices. Split them up.")
+    if math.prod(factors) < num_rows:
+        raise ValueError(
+            f"{op}: row factors {factors} cover {math.prod(factors)} rows, but num_rows is "
+            f"{num_rows}. Use row_factors={_balanced_rows(num_rows, len(factors))}."
+        )
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+
+
+def _as_sizes(op: str, name: str, value: Any) -> tuple[int, ...]:
+    if not _is_sequence(value):
+        raise TypeError(f"{op}: {name} must be a list of integers, got {_checks.describe(value)}.")
+    return tuple(_checks.as_size(op, f"{name}[{i}]", n, minimum=1) for i, n in enumerate(value))
+
+
+def _balanced_rows(num_rows: int, count: int) -> tuple[int, ...]:
+    """Nearly equal factors that cover the rows, and whose every digit some row has."""
+    if count == 0:
+        return ()
+    num_rows = max(num_rows, 1)
+    last = round(num_rows ** (1 / count))
+    last += last**count < num_rows
+    return (*_balanced_rows(-(-num_rows // last), count - 1), last)
+
+
+def _balanced_dim(dim: int, count: int) -> tuple[int, ...]:
+    """The factors with the least sum. They rise, which makes the partial products smallest."""
+    return min(_factorisations(dim, count, 1), key=sum)
+
+
+def _factorisations(size: int, count: int, least: int) -> Iterator[tuple[int, ...]]:
+    if count == 1:
+        yield (size,)
+        return
+    factor = least
+    while factor**count <= size:
+        if size % factor == 0:
+            yield from (
+                (factor, *rest) for rest in _factorisations(size // factor, count - 1, factor)
+            )
+        factor += 1

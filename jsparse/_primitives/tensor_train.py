@@ -1,0 +1,145 @@
+"""Rows of a tensor-train table, as block-sparse products. Core t is [p_t, r_(t-1), q_t, r_t].
+
+An id's product over the cores so far is a block of [q_1 ... q_(t-1), r_(t-1)]. Placed at the block
+column of the id's next digit, it meets just that slice of the next core, which is read in place.
+
+The first product has the thinnest blocks. So ids are sorted by their second digit, and several that
+share it make one taller block: a tile.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jsparse._native.backends import current_backend
+from jsparse._primitives import bags, chunks
+from jsparse._primitives.group import group
+from jsparse._primitives.index import Index
+from jsparse._primitives.products import bind_spmm
+
+Cores = Sequence[jax.Array]
+_Shapes = Sequence[tuple[int, ...]]
+
+_MAX_TILE_ROWS = 64
+# Filling up tiles adds at most one place for this many ids.
+_IDS_PER_GAP = 8
+# Partial products of this size stay in a CPU's last cache, which repays computing them twice.
+_CHUNK_BYTES = 8 << 20
+
+
+def rows(cores: Cores, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The rows of `ids` [n], which are in range or -1, in an order that suits the products.
+
+    Returns:
+      An array of [n or a few more, dim], and each id's position in it, or -1.
+    """
+    digits = _digits(ids, [len(core) for core in cores])
+    if not _is_cheaper_mirrored([core.shape for core in cores], ids.size):
+        return _rows_from_left(cores, digits)
+    mirrored = [core.swapaxes(1, 3) for core in reversed(cores)]
+    found, places = _rows_from_left(mirrored, digits[::-1])
+    by_digit = found.reshape(len(found), *(core.shape[2] for core in mirrored))
+    return by_digit.transpose(0, *range(len(cores), 0, -1)).reshape(found.shape), places
+
+
+def _digits(ids: jax.Array, factors: Sequence[int]) -> list[jax.Array]:
+    """Most significant first, and -1 for padding."""
+    digits, rest = [], ids
+    for factor in reversed(factors):
+        digits.append(jnp.where(ids < 0, -1, jax.lax.rem(rest, jnp.int32(factor))))
+        rest = jax.lax.div(rest, jnp.int32(factor))
+    return digits[::-1]
+
+
+def _heights(shapes: _Shapes) -> list[int]:
+    """The rows of an id's block, once each core has been multiplied in."""
+    return [math.prod(shape[2] for shape in shapes[: t + 1]) for t in range(len(shapes))]
+
+
+def _is_cheaper_mirrored(shapes: _Shapes, count: int) -> bool:
+    """Whether starting from the last core saves more than transposing the cores costs."""
+
+    def work(shapes: _Shapes) -> int:
+        # A product narrower than a vector takes as long as a whole one.
+        steps = zip(_heights(shapes), shapes[1:], strict=False)
+        return sum(height * rank * max(q * r, 8) for height, (_, rank, q, r) in steps)
+
+    if jax.export.is_symbolic_dim(count):
+        return False
+    saved = work(shapes) - work([(p, r, q, rank) for p, rank, q, r in reversed(shapes)])
+    # Moving an element takes about as long as 32 multiplications.
+    moved = sum(map(math.prod, shapes)) + count * _heights(shapes)[-1]
+    return count * saved > 32 * moved
+
+
+def _rows_from_left(cores: Cores, digits: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    shapes = [core.shape for core in cores]
+    tile = _tile_size(shapes, digits[0].size)
+    sources, places = _tiles(digits[1], len(cores[1]), tile)
+    digits = [jnp.where(sources < 0, -1, own[jnp.maximum(sources, 0)]) for own in digits]
+
+    # Each chunk adds to the whole of the cores' gradient, so it is no smaller than that.
+    budget = max(_CHUNK_BYTES // cores[0].dtype.itemsize, sum(map(math.prod, shapes)))
+    per_id = sum(height * shape[3] for height, shape in zip(_heights(shapes), shapes, strict=True))
+    size = max(budget // per_id, 1)
+    if not jax.export.is_symbolic_dim(sources.size):
+        if sources.size <= 2 * size:
+            return _contract(cores, digits, tile), places
+        size = -(-sources.size // -(-sources.size // size))  # equal chunks need the least padding
+
+    def step(carry: jax.Array, *digits: jax.Array) -> Any:
+        return carry, _contract(cores, digits, tile)
+
+    recomputed = jax.checkpoint(step, prevent_cse=False)
+    return chunks.scan_chunks(recomputed, jnp.zeros(()), digits, size + -size % tile)[1], places
+
+
+def _tile_size(shapes: _Shapes, count: int) -> int:
+    """A power of two, so that blocks soon have the multiple of 8 rows that CUDA's tiles need."""
+    if jax.export.is_symbolic_dim(count):
+        return 1
+    most = min(1 + count // (_IDS_PER_GAP * shapes[1][0]), _MAX_TILE_ROWS // shapes[0][2])
+    return 1 << max(most.bit_length() - 1, 0)
+
+
+def _tiles(keys: jax.Array, groups: int, tile: int) -> tuple[jax.Array, jax.Array]:
+    """Sorts by key, with gaps, so that each key starts at a multiple of `tile`.
+
+    Returns:
+      The position in `keys` that each place holds, or -1 in a gap; and each key's place, or -1.
+    """
+    starts, order = group(keys, groups)
+    positions = jnp.arange(keys.size, dtype=jnp.int32)
+    ranks = jnp.zeros_like(keys).at[order].set(positions, unique_indices=True)
+    if tile == 1:
+        return order, jnp.where(keys < 0, -1, ranks)
+    size = (keys.size + groups * (tile - 1)) // tile * tile
+    gaps = jnp.cumsum(-jnp.diff(starts, prepend=0) % tile, dtype=jnp.int32)
+    places = jnp.where(keys < 0, -1, ranks + gaps[jnp.maximum(keys, 0)])
+    sources = jnp.full(size + 1, -1, jnp.int32).at[jnp.where(keys < 0, size, places)].set(positions)
+    return sources[:-1], places
+
+
+def _contract(cores: Cores, digits: Sequence[jax.Array], tile: int) -> jax.Array:
+    left = bags.take(jax.lax.collapse(cores[0], 1), digits[0])
+    for core, own in zip(cores[1:], [digits[1][::tile], *digits[2:]], strict=True):
+        left = _times_slices(left.reshape(own.size, -1, core.shape[1]), core, own)
+    return left.reshape(digits[0].size, -1)
+
+
+def _times_slices(blocks: jax.Array, core: jax.Array, digits: jax.Array) -> jax.Array:
+    """Each block times the slice of `core` that its digit names, one below the other."""
+    starts, order = group(digits, len(core))
+    return bind_spmm(
+        Index(bags.even_offsets(digits.size, 1), digits, starts, order, order),
+        blocks,
+        core.reshape(len(core) * core.shape[1], -1),
+        transpose=False,
+        x_features_last=False,
+        y_features_last=False,
+        precision=jax.lax.Precision.HIGHEST,
+        backend=current_backend(),
+    )
