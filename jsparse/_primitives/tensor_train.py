@@ -1,14 +1,14 @@
 """Rows of a tensor-train table, as block-sparse products. Core t is [p_t, r_(t-1), q_t, r_t].
 
 An id's product over the cores so far is a block of [q_1 ... q_(t-1), r_(t-1)]. Placed at the block
-column of the id's next digit, it meets just that slice of the next core, which is read in place.
+column of the id's next digit, it meets just that slice of the next core: none is gathered.
 
 The first product has the thinnest blocks. So ids are sorted by their second digit, and several that
 share it make one taller block: a tile.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from jsparse._native.backends import current_backend
 from jsparse._primitives import bags, chunks
 from jsparse._primitives.group import group
 from jsparse._primitives.index import Index
-from jsparse._primitives.products import bind_spmm
+from jsparse._primitives.products import bind_sddmm, bind_spmm
 
 Cores = Sequence[jax.Array]
 _Shapes = Sequence[tuple[int, ...]]
@@ -28,6 +28,8 @@ _MAX_TILE_ROWS = 64
 _IDS_PER_GAP = 8
 # Partial products of this size stay in a CPU's last cache, which repays computing them twice.
 _CHUNK_BYTES = 8 << 20
+# The most that are kept for the gradient, whose scratch is about twice as large.
+_WHOLE_BYTES = 30 << 20
 
 
 def rows(cores: Cores, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -81,20 +83,29 @@ def _rows_from_left(cores: Cores, digits: list[jax.Array]) -> tuple[jax.Array, j
     sources, places = _tiles(digits[1], len(cores[1]), tile)
     digits = [jnp.where(sources < 0, -1, own[jnp.maximum(sources, 0)]) for own in digits]
 
-    # Each chunk adds to the whole of the cores' gradient, so it is no smaller than that.
-    budget = max(_CHUNK_BYTES // cores[0].dtype.itemsize, sum(map(math.prod, shapes)))
-    per_id = sum(height * shape[3] for height, shape in zip(_heights(shapes), shapes, strict=True))
-    size = max(budget // per_id, 1)
-    if not jax.export.is_symbolic_dim(sources.size):
-        if sources.size <= 2 * size:
-            return _contract(cores, digits, tile), places
-        size = -(-sources.size // -(-sources.size // size))  # equal chunks need the least padding
+    contract, size = _contraction(cores, tile), _chunk_size(cores, sources.size)
+    if size is None:
+        return contract(digits), places
+    step = jax.checkpoint(lambda carry, *own: (carry, contract(own)), prevent_cse=False)
+    size += -size % tile
+    # With whole chunks, the rows need no copy to trim them.
+    digits = [jnp.pad(own, (0, -own.size % size), constant_values=-1) for own in digits]
+    return chunks.scan_chunks(step, jnp.zeros(()), digits, size)[1], places
 
-    def step(carry: jax.Array, *digits: jax.Array) -> Any:
-        return carry, _contract(cores, digits, tile)
 
-    recomputed = jax.checkpoint(step, prevent_cse=False)
-    return chunks.scan_chunks(recomputed, jnp.zeros(()), digits, size + -size % tile)[1], places
+def _chunk_size(cores: Cores, count: int) -> int | None:
+    """The ids to a chunk, whose partial products the gradient computes again. None: no chunks."""
+    itemsize, shapes = cores[0].dtype.itemsize, [core.shape for core in cores]
+    per_id = itemsize * sum(h * shape[3] for h, shape in zip(_heights(shapes), shapes, strict=True))
+    # Each chunk adds to the whole of the cores' gradient. With large cores, that costs more than
+    # the cache saves, so chunks serve only to bound the scratch.
+    core_bytes = itemsize * sum(core.size for core in cores)
+    size = max(max(_CHUNK_BYTES, core_bytes) // per_id, 1)
+    if jax.export.is_symbolic_dim(count):
+        return size
+    if count <= 2 * size or (2 * core_bytes > _CHUNK_BYTES and count * per_id <= _WHOLE_BYTES):
+        return None
+    return -(-count // -(-count // size))  # equal chunks need the least padding
 
 
 def _tile_size(shapes: _Shapes, count: int) -> int:
@@ -123,23 +134,44 @@ def _tiles(keys: jax.Array, groups: int, tile: int) -> tuple[jax.Array, jax.Arra
     return sources[:-1], places
 
 
-def _contract(cores: Cores, digits: Sequence[jax.Array], tile: int) -> jax.Array:
-    left = bags.take(jax.lax.collapse(cores[0], 1), digits[0])
-    for core, own in zip(cores[1:], [digits[1][::tile], *digits[2:]], strict=True):
-        left = _times_slices(left.reshape(own.size, -1, core.shape[1]), core, own)
-    return left.reshape(digits[0].size, -1)
+def _contraction(cores: Cores, tile: int) -> Callable[[Sequence[jax.Array]], jax.Array]:
+    """A function from digits, in tiles, to rows. What all chunks share is computed here."""
+    first, second, *rest = cores
+    # On the CPU, spmm crosses a wide result once for each narrow panel, and sddmm just once. That
+    # repays moving the core's slices side by side, if many ids use each.
+    samples = bool(rest) and tile > 1
+    side_by_side = jax.lax.collapse(second.swapaxes(0, 1), 1) if samples else None
+
+    def contract(digits: Sequence[jax.Array]) -> jax.Array:
+        left = bags.take(jax.lax.collapse(first, 1), digits[0])
+        left = _times_slices(left, second, digits[1][::tile], side_by_side)
+        for core, own in zip(rest, digits[2:], strict=True):
+            left = _times_slices(left, core, own)
+        return left.reshape(digits[0].size, -1)
+
+    return contract
 
 
-def _times_slices(blocks: jax.Array, core: jax.Array, digits: jax.Array) -> jax.Array:
-    """Each block times the slice of `core` that its digit names, one below the other."""
-    starts, order = group(digits, len(core))
-    return bind_spmm(
-        Index(bags.even_offsets(digits.size, 1), digits, starts, order, order),
-        blocks,
-        core.reshape(len(core) * core.shape[1], -1),
-        transpose=False,
-        x_features_last=False,
-        y_features_last=False,
-        precision=jax.lax.Precision.HIGHEST,
-        backend=current_backend(),
+def _times_slices(
+    left: jax.Array, core: jax.Array, digits: jax.Array, side_by_side: jax.Array | None = None
+) -> jax.Array:
+    """Cuts `left` into a block for each digit, and multiplies it by that slice of `core`."""
+    factor, rank, *columns = core.shape
+    blocks = left.reshape(digits.size, -1, rank)
+    starts, order = group(digits, factor)
+    index = Index(bags.even_offsets(digits.size, 1), digits, starts, order, order)
+    common: dict[str, Any] = {"precision": jax.lax.Precision.HIGHEST, "backend": current_backend()}
+    if side_by_side is None:
+        stacked = core.reshape(factor * rank, -1)
+        layouts = {"transpose": False, "x_features_last": False, "y_features_last": False}
+        return bind_spmm(index, blocks, stacked, **common | layouts)
+    return bind_sddmm(
+        index,
+        jax.lax.collapse(blocks, 0, 2),
+        side_by_side,
+        block_shape=(blocks.shape[1], math.prod(columns)),
+        a_features_last=False,
+        b_features_last=True,
+        dtype=core.dtype,
+        **common,
     )
