@@ -12,7 +12,7 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 from absl import app, flags, logging
 
-from benchmarks import bags, bsr, csr, harness, report, rewiring, sweeps
+from benchmarks import bags, bsr, csr, harness, report, rewiring, sweeps, tensor_train
 
 _ALL_TABLES = {
     "csr": csr.forward_table,
@@ -20,6 +20,7 @@ _ALL_TABLES = {
     "real": csr.real_table,
     "bsr": bsr.table,
     "bags": bags.table,
+    "tensor-train": tensor_train.table,
     "scaling": sweeps.scaling_table,
     "dtypes": sweeps.dtype_table,
     "widths": sweeps.width_table,

@@ -21,7 +21,7 @@ import torch
 from absl import app, flags, logging
 
 import jsparse
-from benchmarks import bags, harness, matrices, report
+from benchmarks import bags, harness, matrices, report, tensor_train
 from benchmarks.harness import Entrant
 
 _REHEARSE = flags.DEFINE_bool("rehearse", False, "Run small sizes on the CPU, to test this script.")
@@ -260,7 +260,11 @@ def bag_table() -> None:
     bags.gpu_table(bags.Bags(rows, bags=_size(131_072, 16), vocabulary=rows))
 
 
-_ALL_TABLES = {"bsr": bsr_table, "bags": bag_table, "csr": csr_table}
+def train_table() -> None:
+    tensor_train.table({"tt-step": tensor_train.Train(bags=_size(512, 4))})
+
+
+_ALL_TABLES = {"bsr": bsr_table, "bags": bag_table, "csr": csr_table, "tensor-train": train_table}
 _TABLES = flags.DEFINE_list("tables", list(_ALL_TABLES), "Tables to print.")
 flags.adopt_module_key_flags(harness)
 

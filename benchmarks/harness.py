@@ -64,7 +64,7 @@ def unmatched_flags() -> list[str]:
     ]
 
 
-def race(builders: Mapping[str, Builder]) -> dict[str, float]:
+def race(builders: Mapping[str, Builder], pause: float = _PAUSE_SECONDS) -> dict[str, float]:
     """The median seconds per call of each entrant that took part.
 
     `--entrants` selects by the part of a name before any slash, as in "jsparse/step".
@@ -72,14 +72,14 @@ def race(builders: Mapping[str, Builder]) -> dict[str, float]:
     entrants = _build(builders)
     for name, entrant in entrants.items():
         _check(name, entrant)  # also compiles
-    times = {name: _turn(entrant) for name, entrant in entrants.items()}
+    times = {name: _turn(entrant, pause) for name, entrant in entrants.items()}
     first = {name: statistics.median(calls) for name, calls in times.items()}
     peers = [seconds for name, seconds in first.items() if not _is_yardstick(name)]
     limit = _HOPELESS * min(peers, default=np.inf)
     contenders = [name for name in times if first[name] <= limit or _is_yardstick(name)]
     for _ in range(_REPEATS.value - 1):
         for name in contenders:
-            times[name] += _turn(entrants[name])
+            times[name] += _turn(entrants[name], pause)
     return {name: statistics.median(calls) for name, calls in times.items()}
 
 
@@ -122,8 +122,8 @@ def _wait(output: Any) -> None:
         jax.block_until_ready(output)
 
 
-def _turn(entrant: Entrant) -> list[float]:
-    time.sleep(_PAUSE_SECONDS)
+def _turn(entrant: Entrant, pause: float) -> list[float]:
+    time.sleep(pause)
     calls: list[float] = []
     deadline = time.perf_counter() + _TURN_SECONDS
     while not calls or time.perf_counter() < deadline:
