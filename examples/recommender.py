@@ -21,6 +21,7 @@ import jsparse
 
 _DATA = flags.DEFINE_string("data", None, "A folder with *ratings.dat and *movies.dat.")
 _EPOCHS = flags.DEFINE_integer("epochs", 3, "Passes over the training ratings.", lower_bound=1)
+_TENSOR_TRAIN = flags.DEFINE_bool("tensor_train", False, "Also try a tensor-train table of users.")
 
 # A row is a bias and then this many factors.
 FACTORS, BATCH = 15, 512
@@ -115,6 +116,24 @@ def train_step(tables: Tables, state: Any, batch: Ratings, mean: float) -> tuple
     return OPTIMIZER.step(tables, grads, state)
 
 
+def train_compressed(tables: Tables, train: Ratings, mean: float) -> Any:
+    """Trains with the users in tensor-train form. The cores are small: their gradient is dense."""
+
+    @jax.jit
+    def step(tables: Any, state: Any, batch: Ratings) -> Any:
+        grads = jax.grad(lambda tables: loss(look_up(tables, batch), batch.scores - mean))(tables)
+        return OPTIMIZER.step(tables, grads, state)
+
+    key, shape = jax.random.key(1), tables["users"].shape
+    tables = {**tables, "users": jsparse.TTEmbedding.create(key, *shape, [16], variance=0.05**2)}
+    state, rng, count = OPTIMIZER.init(tables), np.random.default_rng(0), len(train.scores)
+    size = min(BATCH, count)
+    for _ in range(_EPOCHS.value):
+        for positions in rng.permutation(count)[: count // size * size].reshape(-1, size):
+            tables, state = step(tables, state, train.take(positions))
+    return tables
+
+
 def film_means(train: Ratings, films: np.ndarray) -> np.ndarray:
     """Each film's mean training score, or the overall mean if it has none."""
     counts = np.bincount(train.films, minlength=films.max() + 1)[films]
@@ -151,6 +170,11 @@ def main(_: list[str]) -> None:
         milliseconds = 1e3 * (time.perf_counter() - start) / steps
         model = error(mean + predict(look_up(tables, held_out)))
         print(f"epoch {epoch}: held-out RMSE {model:.3f}, {milliseconds:.2f} ms a step", flush=True)
+    if _TENSOR_TRAIN.value:
+        compressed = train_compressed(new_tables(ratings), train, mean)
+        for name, own in ("full", tables), ("tensor-train", compressed):
+            rmse = error(mean + predict(look_up(own, held_out)))
+            print(f"{name} users: {own['users'].nbytes / 1e3:.1f} kB, held-out RMSE {rmse:.3f}")
     print(
         f"held-out RMSE: model {model:.3f}, film means "
         f"{error(film_means(train, held_out.films)):.3f}, global mean {error(mean):.3f}"
