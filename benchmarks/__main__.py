@@ -12,7 +12,19 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 from absl import app, flags, logging
 
-from benchmarks import attention, bags, bsr, cache, csr, gat, harness, report, rewiring, sweeps
+from benchmarks import (
+    attention,
+    bags,
+    bsr,
+    cache,
+    csr,
+    gat,
+    harness,
+    report,
+    rewiring,
+    sweeps,
+    tensor_train,
+)
 
 _ALL_TABLES = {
     "csr": csr.forward_table,
@@ -22,6 +34,7 @@ _ALL_TABLES = {
     "bsr": bsr.table,
     "bags": bags.table,
     "cache": cache.table,
+    "tensor-train": tensor_train.table,
     "scaling": sweeps.scaling_table,
     "dtypes": sweeps.dtype_table,
     "widths": sweeps.width_table,

@@ -4,6 +4,7 @@ from jsparse import cache, init, layouts, optim, pruning
 from jsparse._formats.compressed import BSR, CSR
 from jsparse._formats.pattern import Pattern
 from jsparse._formats.row_sparse import RowSparse
+from jsparse._formats.tensor_train import TTEmbedding
 from jsparse._formats.trees import merge, split
 from jsparse._interop import disabled_export_checks, products_saveable
 from jsparse._native.backends import backend
@@ -26,6 +27,7 @@ __all__ = [
     "Pattern",
     "RowSparse",
     "SparseProjection",
+    "TTEmbedding",
     "attention",
     "backend",
     "cache",
