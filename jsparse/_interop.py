@@ -8,9 +8,12 @@ import numpy as np
 
 from jsparse import optim
 from jsparse._formats.compressed import BSR, CSR
+from jsparse._formats.hot_ids import HotIds
 from jsparse._formats.pattern import DynamicPattern, StaticPattern
 from jsparse._formats.row_sparse import RowSparse
+from jsparse._formats.tensor_train import TTEmbedding
 from jsparse._native import libraries
+from jsparse._ops.projection import SparseProjection
 from jsparse._primitives.attention import attention_p
 from jsparse._primitives.products import sddmm_p, spmm_p
 
@@ -69,11 +72,20 @@ def _pattern_from_bytes(data: bytes) -> StaticPattern | None:
     return StaticPattern(arrays[:-capacity], arrays[-capacity:], (rows, cols), (height, width))
 
 
+def _projection_to_bytes(projection: SparseProjection) -> bytes:
+    return _to_json([projection.size, projection.indices.tolist()])
+
+
+def _projection_from_bytes(data: bytes) -> SparseProjection:
+    return SparseProjection(*_from_json(data))
+
+
 def _register_serialization() -> None:
     patterns, plain = (_pattern_to_bytes, _pattern_from_bytes), (_to_json, _from_json)
     codecs: dict[type, Any] = {
         **dict.fromkeys((CSR, BSR, StaticPattern), patterns),
-        **dict.fromkeys((DynamicPattern, RowSparse), plain),
+        **dict.fromkeys((DynamicPattern, RowSparse, TTEmbedding), plain),
+        SparseProjection: (_projection_to_bytes, _projection_from_bytes),
     }
     for kind, (write, read) in codecs.items():
         jax.export.register_pytree_node_serialization(
@@ -82,10 +94,9 @@ def _register_serialization() -> None:
             serialize_auxdata=write,
             deserialize_auxdata=read,
         )
-    for state in (optim.AdagradState, optim.AdamState, optim.SGDState):
-        jax.export.register_namedtuple_serialization(
-            state, serialized_name=f"jsparse.{state.__name__}"
-        )
+    for kind in (optim.AdagradState, optim.AdagradUpdate, optim.AdamState, optim.SGDState, HotIds):
+        name = f"jsparse.{kind.__name__}"
+        jax.export.register_namedtuple_serialization(kind, serialized_name=name)
 
 
 _register_serialization()

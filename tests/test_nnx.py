@@ -10,7 +10,7 @@ from flax import nnx
 
 import jsparse
 from jsparse import pruning
-from jsparse.nnx import EmbeddingBag, SparseLinear, Table, rewire
+from jsparse.nnx import EmbeddingBag, SparseLinear, Table, TTEmbeddingBag, rewire
 
 from support import base
 from support.matrices import normal
@@ -133,6 +133,23 @@ class EmbeddingBagTest(base.TestCase):
         step(layer, np.array([[3, 7]]))
         self.assertEqual(layer.embedding[...].unsafe_buffer_pointer(), address)
         self.assert_close(layer.embedding[...], expected)
+
+    def test_tensor_train_step_matches_one_through_the_full_table(self):
+        layer, ids = TTEmbeddingBag(11, 6, [2], mode="mean", rngs=nnx.Rngs(0)), np.array([[1, 10]])
+        optimizer = nnx.Optimizer(layer, optax.sgd(1.0), wrt=nnx.Param)
+        cores = layer.embedding.get_value().cores
+
+        def through_table(cores):
+            table = jnp.einsum("iajr,krlb->ikjl", *cores).reshape(-1, 6)
+            return (table[ids].mean(1) ** 2).sum()
+
+        @nnx.jit
+        def step(layer, optimizer):
+            optimizer.update(layer, nnx.grad(lambda layer: (layer(ids) ** 2).sum())(layer))
+
+        step(layer, optimizer)
+        expected = jax.tree.map(jnp.subtract, cores, jax.jit(jax.grad(through_table))(cores))
+        self.assert_close(layer.embedding.get_value().cores, expected)
 
 
 class EquinoxTest(base.TestCase):

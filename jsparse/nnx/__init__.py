@@ -5,7 +5,7 @@ import importlib.util
 if importlib.util.find_spec("flax") is None:
     raise ImportError("jsparse.nnx needs Flax. Run `pip install flax`, or install the `nnx` extra.")
 
-from jsparse.nnx._embedding import EmbeddingBag, Table
+from jsparse.nnx._embedding import EmbeddingBag, Table, TTEmbeddingBag
 from jsparse.nnx._linear import PatternVariable, SparseLinear, rewire
 
-__all__ = ["EmbeddingBag", "PatternVariable", "SparseLinear", "Table", "rewire"]
+__all__ = ["EmbeddingBag", "PatternVariable", "SparseLinear", "TTEmbeddingBag", "Table", "rewire"]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jsparse import _checks, _settings
+from jsparse._formats.tensor_train import TTEmbedding
 from jsparse._ops.embeddings import embedding_bag
 from jsparse.nnx._arguments import check_rngs
 
@@ -81,3 +82,54 @@ class EmbeddingBag(_Bag):
         shape = self.num_embeddings, self.features
         table = embedding_init(rngs.params(), shape, self.param_dtype)
         self.embedding = Table(table, **(embedding_metadata or {}))
+
+
+class TTEmbeddingBag(_Bag):
+    """An `EmbeddingBag` whose table is a `TTEmbedding`. Any optimizer can train its small cores.
+
+    Args:
+      num_embeddings: the number of rows.
+      features: their length.
+      ranks: as for `TTEmbedding.create`, as are `row_factors`, `dim_factors` and `variance`.
+      mode: "sum", "mean" or "max".
+      dtype: the type of the result.
+      param_dtype: the type of the cores.
+      rngs: gives the key.
+
+    Attributes:
+      embedding: a `Param` that holds the `TTEmbedding`. Read it with `get_value()`.
+
+    Example:
+      >>> from flax import nnx
+      >>> layer = jsparse.nnx.TTEmbeddingBag(1_000_000, 64, ranks=8, rngs=nnx.Rngs(0))
+      >>> layer(jnp.array([[5, 7], [999_999, -1]])).shape
+      (2, 64)
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        features: int,
+        ranks: Any,
+        *,
+        row_factors: Any = None,
+        dim_factors: Any = None,
+        variance: Any = None,
+        mode: str = "sum",
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(num_embeddings, features, mode, dtype, param_dtype)
+        check_rngs("TTEmbeddingBag", rngs)
+        table = TTEmbedding.create(
+            rngs.params(),
+            self.num_embeddings,
+            self.features,
+            ranks,
+            row_factors=row_factors,
+            dim_factors=dim_factors,
+            variance=variance,
+            dtype=self.param_dtype,
+        )
+        self.embedding = nnx.Param(table)

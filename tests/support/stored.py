@@ -24,6 +24,7 @@ def one_of_each():
     dense = np.float32([[1, 0, 0, 2], [0, 3, 0, 0], [0, 0, 0, 0], [0, 0, 4, 5]])
     csr, bsr = jsparse.CSR.from_dense(dense), jsparse.BSR.from_dense(dense, (2, 2))
     per_bag = jsparse.RowSparse([3, 0, -1], dense[:2, :3], [0, 1, 3], weights=[2.0, 3.0, 4.0])
+    train = jsparse.TTEmbedding([dense.reshape(4, 1, 2, 2), dense.reshape(2, 2, 4, 1)], 7)
     params = {"table": jnp.asarray(dense), "layer": bsr}
 
     def filled(optimizer):
@@ -39,6 +40,9 @@ def one_of_each():
         "pattern": csr.pattern,
         "pattern_dynamic": bsr.pattern.dynamic(),
         "rows": per_bag + jsparse.RowSparse([[1, 1]], dense[3:, 1:], mode="mean"),
+        "projection": jsparse.SparseProjection(5, [4, 1]),
+        "train": train,
+        "train_cached": train.with_cache(2, counters=3).count([5, 0, 5]).refresh()[0],
         "adagrad": filled(optim.adagrad(0.1, row_wise=True, counter_halflife=5)),
         "adam": filled(optim.adam(0.1)),
         "sgd": filled(optim.sgd(0.1, momentum=0.9)),
