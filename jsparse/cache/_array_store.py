@@ -32,7 +32,10 @@ class ArrayStore(Store):
 
     def __init__(self, array: Any) -> None:
         if isinstance(array, str | os.PathLike):
-            array = np.lib.format.open_memmap(os.fspath(array), mode="r+")
+            try:
+                array = np.lib.format.open_memmap(os.fspath(array), mode="r+")
+            except ValueError as error:
+                raise ValueError(f"ArrayStore: cannot map {array} as .npy: {error}") from None
         check_table("ArrayStore", array, _DTYPES)
         self.shape, self.dtype = array.shape, array.dtype.newbyteorder("=")
         self.writable = array.flags.writeable
@@ -82,18 +85,23 @@ class _SharedFile:
 
     def __init__(self, table: np.memmap) -> None:
         self.table = table
-        path = os.path.realpath(str(table.filename))
-        self._handle = open(f"{path}.versions", "a+b")  # noqa: SIM115
-        weakref.finalize(self, self._handle.close).atexit = False  # caches flush at exit
+        self._path = f"{os.path.realpath(str(table.filename))}.versions"
+        self._open()
         with self.locked():
             if os.fstat(self._handle.fileno()).st_size < 8 * len(table):
                 self._handle.truncate(8 * len(table))
         self.versions = np.asarray(np.memmap(self._handle, "<i8", "r+", shape=len(table)))
 
+    def _open(self) -> None:
+        self._process, self._handle = os.getpid(), open(self._path, "a+b")  # noqa: SIM115
+        weakref.finalize(self, self._handle.close).atexit = False  # caches flush at exit
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         import fcntl  # only POSIX has it
 
+        if self._process != os.getpid():  # a handle inherited by a fork holds its parent's lock too
+            self._open()
         fcntl.flock(self._handle, fcntl.LOCK_EX)
         try:
             yield
