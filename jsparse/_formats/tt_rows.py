@@ -51,8 +51,11 @@ def to_dense(table: Any) -> jax.Array:
     dense = tt_cores.multiply_out(_wide_cores(table), table.num_rows).astype(table.dtype)
     if table.hot_rows is None:
         return dense
-    hot = table.hot_rows[table._cache.slots].astype(dense.dtype)
-    return dense.at[table._cache.ids].set(hot, mode="drop")
+    # Unused slots go to a spare place: checkify would report a write that is dropped.
+    places = jnp.minimum(table._cache.ids, table.num_rows)
+    slots = jnp.full(table.num_rows + 1, -1, jnp.int32).at[places].set(table._cache.slots)[:-1]
+    hot = table.hot_rows[jnp.maximum(slots, 0)].astype(dense.dtype)
+    return jnp.where(slots[:, None] < 0, dense, hot)
 
 
 @_jit
