@@ -20,7 +20,8 @@ def is_traced(*arrays: Any) -> bool:
 
 def describe(value: Any) -> str:
     """A short description of any value, such as `float32[3, 4]` or `list`."""
-    if hasattr(value, "shape") and hasattr(value, "dtype") and not _is_scipy(value):
+    has_shape = isinstance(getattr(value, "shape", None), tuple)
+    if has_shape and hasattr(value, "dtype") and not _is_scipy(value):
         return f"{value.dtype}[{', '.join(map(str, value.shape))}]"
     return "None" if value is None else type(value).__name__
 
@@ -29,7 +30,7 @@ def _is_scipy(value: Any) -> bool:
     return type(value).__module__.startswith("scipy.")
 
 
-def _is_numeric(dtype: Any) -> bool:
+def is_numeric(dtype: Any) -> bool:
     """Whether JAX computes with it. NumPy counts time spans and long doubles as numbers too."""
     if jnp.issubdtype(dtype, jnp.number):
         return dtype.type not in (np.timedelta64, np.longdouble, np.clongdouble)
@@ -46,8 +47,8 @@ def _densifier(value: Any) -> str | None:
 def as_host_or_traced(op: str, name: str, value: Any) -> Any:
     """A tracer if `value` is or holds one, and otherwise a NumPy array of its own dtype."""
     array: Any
-    if is_traced(value):
-        array = value
+    if is_traced(value) or (isinstance(value, jax.Array) and not is_numeric(value.dtype)):
+        array = value  # NumPy would refuse a PRNG key in its own words
     elif method := _densifier(value):
         raise TypeError(
             f"{op}: {name} must be dense, got a {type(value).__name__}. Convert it with "
@@ -64,7 +65,7 @@ def as_host_or_traced(op: str, name: str, value: Any) -> Any:
             array = jnp.asarray(value)
         except ValueError as error:
             raise ValueError(f"{op}: {name} is not a rectangular array: {error}") from None
-    if not _is_numeric(array.dtype):
+    if not is_numeric(array.dtype):
         got = describe(value) if isinstance(value, np.ndarray | jax.Array) else type(value).__name__
         raise TypeError(
             f"{op}: {name} must be an array of numbers, got {got}. Convert it to one with a dtype "
@@ -75,7 +76,7 @@ def as_host_or_traced(op: str, name: str, value: Any) -> Any:
 
 def as_array(op: str, name: str, value: Any) -> jax.Array:
     """`value` as a JAX array. Integers that JAX would silently wrap are an error."""
-    if isinstance(value, jax.Array) and _is_numeric(value.dtype):
+    if isinstance(value, jax.Array) and is_numeric(value.dtype):
         return value
     if isinstance(value, bool | int | float | complex):
         return jnp.asarray(value)  # weakly typed

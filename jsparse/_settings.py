@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jsparse import _checks
 
@@ -22,14 +23,24 @@ Range = Literal["finite", "positive", "at least 0", "in [0, 1]", "in [0, 1)"]
 
 def as_number(op: str, name: str, value: Any, allowed: Range) -> Any:
     """A Python float, or a scalar tracer."""
+    if value is None or isinstance(value, str):  # as a configuration file may give
+        raise TypeError(f"{op}: {name} must be a real scalar, got {value!r}.")
     array = _checks.as_host_or_traced(op, name, value)
-    if array.ndim or jnp.issubdtype(array.dtype, jnp.complexfloating):
+    if array.ndim or array.dtype == bool or jnp.issubdtype(array.dtype, jnp.complexfloating):
         raise TypeError(f"{op}: {name} must be a real scalar, got {_checks.describe(array)}.")
     if _checks.is_traced(array):
         return array
     if not _RANGES[allowed](float(array)):
         raise ValueError(f"{op}: {name} must be {allowed}, got {value}.")
     return float(array)
+
+
+def as_flag(op: str, name: str, value: Any) -> bool:
+    """Not just anything with a truth value: the string "false" is true."""
+    if not isinstance(value, bool | np.bool_):
+        fix = " Under jax.jit, make it a static argument." if isinstance(value, jax.Array) else ""
+        raise TypeError(f"{op}: {name} must be True or False, got {_checks.describe(value)}.{fix}")
+    return bool(value)
 
 
 def as_schedule(op: str, learning_rate: Any) -> Callable[[jax.Array], Any]:
@@ -58,11 +69,26 @@ def check_choice(op: str, name: str, value: Any, choices: Collection[str]) -> No
         )
 
 
-def as_float_dtype(op: str, dtype: Any) -> Any:
+def check_callable(op: str, name: str, value: Any, of: str) -> None:
+    if not callable(value):
+        raise TypeError(f"{op}: {name} must be a function of {of}, got {_checks.describe(value)}.")
+
+
+def named_dtype(value: Any) -> np.dtype | None:
+    """The dtype that `value` names, if any. NumPy would also take None, or an array's own."""
     try:
-        is_float = dtype is not None and jnp.issubdtype(jnp.dtype(dtype), jnp.floating)
+        return jnp.dtype(value) if isinstance(value, str | type | np.dtype) else None
     except TypeError:
-        is_float = False
-    if not is_float:
-        raise TypeError(f"{op}: dtype must be a real floating-point type, got {dtype!r}.")
-    return jax.dtypes.canonicalize_dtype(dtype)
+        return None
+
+
+def as_dtype(op: str, dtype: Any) -> np.dtype:
+    if (named := named_dtype(dtype)) is None or not _checks.is_numeric(named):
+        raise TypeError(f"{op}: dtype must be a numeric type such as float32, got {dtype!r}.")
+    return named
+
+
+def as_float_dtype(op: str, dtype: Any, name: str = "dtype") -> Any:
+    if (named := named_dtype(dtype)) is None or not jnp.issubdtype(named, jnp.floating):
+        raise TypeError(f"{op}: {name} must be a real floating-point type, got {dtype!r}.")
+    return jax.dtypes.canonicalize_dtype(named)

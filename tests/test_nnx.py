@@ -91,6 +91,13 @@ class SparseLinearTest(base.TestCase):
         self.assert_equal(sums[1]["kernel"][...], [4.5, 9.5, 0.5])
         self.assert_close(sums[0]["kernel"][...], 0.5 + model.layers[0].kernel[...] ** 2)
 
+    def test_state_that_copies_the_weights_starts_from_the_grown_ones(self):
+        layer = sparse_linear((1, 1), True)
+        layer.kernel[...] = jnp.array([1.0, 2.0, 3.0])
+        optimizer = nnx.Optimizer(layer, optax.contrib.schedule_free_sgd(), wrt=nnx.Param)
+        rewire(layer, optimizer, layer, layer.matrix.with_values([2.0, 3.0, 0.0]), [1, 2, -1])
+        self.assert_equal(optimizer.opt_state.z["kernel"][...], [2, 3, 0])
+
     def test_refused_rewiring_changes_nothing(self):
         static, dynamic, other = (sparse_linear((1, 1), kind) for kind in (False, True, True))
         optimizer = nnx.Optimizer(dynamic, optax.adam(0.1), wrt=nnx.Param)

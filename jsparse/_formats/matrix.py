@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import GetAttrKey
 
-from jsparse import _checks
+from jsparse import _checks, _settings
 from jsparse._formats.pattern import Pattern, StaticPattern
 from jsparse._formats.validation import Shape
 from jsparse._primitives.axes import replicated
@@ -117,6 +117,7 @@ class SparseMatrix:
         return type(self)(values, self.pattern)
 
     def astype(self, dtype: Any) -> Self:
+        _settings.as_dtype("astype", dtype)
         return self._map(lambda matrix: matrix.values.astype(dtype))
 
     def dynamic(self, capacity: int | None = None) -> Self:

@@ -78,7 +78,7 @@ class Pattern(abc.ABC):
           Pattern(shape=(16, 16), block_shape=(8, 8), entries=3, static)
         """
         op = "Pattern.from_mask"
-        mask = validation.concrete_matrix(op, "mask", mask)
+        mask = validation.concrete_mask(op, "mask", mask)
         block_rows, block_cols = _checks.as_shape(op, "block_shape", block_shape, minimum=1)
         indptr = np.concatenate([[0], np.cumsum(np.count_nonzero(mask, axis=1))])
         shape = (mask.shape[0] * block_rows, mask.shape[1] * block_cols)

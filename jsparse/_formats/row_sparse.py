@@ -51,7 +51,7 @@ class RowSparse:
         self, ids: Any, values: Any, offsets: Any = None, *, weights: Any = None, mode: str = "sum"
     ) -> None:
         op = "RowSparse"
-        if mode not in ("sum", "mean"):
+        if not isinstance(mode, str) or mode not in ("sum", "mean"):
             raise ValueError(
                 f"{op}: mode must be 'sum' or 'mean', got {mode!r}. For the gradient of 'max', "
                 "use gather_rows."

@@ -70,6 +70,12 @@ def merge(params: Any, patterns: Any) -> Any:
             "halves of one split."
         )
 
-    return jax.tree.map_with_path(
-        join, patterns, params, is_leaf=lambda node: node is None or _is_sparse(node)
+    structure: Any
+    nodes, structure = jax.tree.flatten_with_path(
+        patterns, is_leaf=lambda node: node is None or _is_sparse(node)
     )
+    try:
+        halves = zip(nodes, structure.flatten_up_to(params), strict=True)
+    except ValueError as error:
+        raise ValueError(f"merge: params must have the structure of patterns: {error}") from None
+    return structure.unflatten([join(*node, values) for node, values in halves])

@@ -54,6 +54,17 @@ def concrete_matrix(op: str, name: str, matrix: Any) -> np.ndarray:
     return matrix
 
 
+def concrete_mask(op: str, name: str, mask: Any) -> np.ndarray:
+    """True where it is not zero."""
+    mask = concrete_matrix(op, name, mask)
+    if jnp.issubdtype(mask.dtype, jnp.inexact) and not np.isfinite(mask).all():
+        raise ValueError(
+            f"{op}: {name} holds NaN or infinity, but non-zero means stored. For an additive mask "
+            "of 0 and -inf, pass mask == 0."
+        )
+    return mask.astype(bool, copy=False)
+
+
 def _at_least_one_slot(indices: Any) -> Any:
     return indices if len(indices) else np.full(1, -1, np.int32)
 

@@ -1,5 +1,6 @@
 """Arguments that several ops take."""
 
+import contextlib
 from typing import Any
 
 import jax
@@ -16,13 +17,15 @@ def as_dense(op: str, name: str, value: Any) -> jax.Array:
 
 def as_precision(op: str, precision: Any) -> jax.lax.Precision:
     """Unlike `jnp.matmul`'s default, None means full precision on every platform."""
-    try:
-        return jax.lax.Precision.HIGHEST if precision is None else jax.lax.Precision(precision)
-    except (TypeError, ValueError):
-        raise ValueError(
-            f"{op}: precision must be None, a jax.lax.Precision, or a name such as 'highest' or "
-            f"'tensorfloat32', got {precision!r}."
-        ) from None
+    if precision is None:
+        return jax.lax.Precision.HIGHEST
+    if isinstance(precision, str | jax.lax.Precision):  # False, or 0, would mean the lowest
+        with contextlib.suppress(ValueError):
+            return jax.lax.Precision(precision)
+    raise ValueError(
+        f"{op}: precision must be None, a jax.lax.Precision, or a name such as 'highest' or "
+        f"'tensorfloat32', got {precision!r}."
+    )
 
 
 def check_sparse(op: str, name: str, value: Any) -> None:

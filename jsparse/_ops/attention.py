@@ -66,11 +66,7 @@ def attention(
     q, k, v = (as_dense(_OP, name, x) for name, x in zip("qkv", (q, k, v), strict=True))
     _check_operands(q, k, v)
     patterns = _as_patterns(pattern, q, k)
-    if not isinstance(is_causal, bool | np.bool_):
-        raise TypeError(
-            f"{_OP}: is_causal must be True or False, got {_checks.describe(is_causal)}. Under "
-            "jax.jit, make it a static argument."
-        )
+    is_causal = _settings.as_flag(_OP, "is_causal", is_causal)
     if scale is None:
         scale = 1 / math.sqrt(max(q.shape[-1], 1))
     scale = _settings.as_number(_OP, "scale", scale, "finite")
@@ -86,7 +82,7 @@ def attention(
         settings=Settings(
             patterns[0].block_shape,
             1.0 if is_traced else scale,
-            bool(is_causal),
+            is_causal,
             as_precision(_OP, precision),
         ),
     )

@@ -56,7 +56,7 @@ def sort_edges(rows: Any, cols: Any, data: Any, shape: Shape) -> tuple[Pattern, 
         array = replicated(array).at[order].get(unique_indices=True)
         return slots.keep(pattern.indices >= 0, array)
 
-    return pattern, jax.tree.map(sort, data)
+    return pattern, jax.tree.map(sort, data, is_leaf=lambda node: isinstance(node, CSR | BSR))
 
 
 def outer_sum(a: Any, b: Any, pattern: Pattern) -> CSR | BSR:

@@ -48,7 +48,7 @@ def embedding_bag(
       [1.5 4. ]
     """
     op = "embedding_bag"
-    if mode not in ("sum", "mean", "max"):
+    if not isinstance(mode, str) or mode not in ("sum", "mean", "max"):
         raise ValueError(f"{op}: mode must be 'sum', 'mean' or 'max', got {mode!r}.")
     if isinstance(table, TTEmbedding):
         table._check(op)

@@ -103,7 +103,8 @@ def gate(A: Matrix, gates: Any, *, straight_through: bool = False) -> Matrix:
     """
     op = "gate"
     values, gates = float_values(op, A), as_gates(op, A, gates)
-    values, index = _gate(A.pattern._index(op), values, gates, bool(straight_through))
+    straight_through = _settings.as_flag(op, "straight_through", straight_through)
+    values, index = _gate(A.pattern._index(op), values, gates, straight_through)
     result = A._unchecked(values, A.pattern)
     result._gated_index = index
     return result

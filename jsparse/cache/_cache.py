@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jsparse import _checks
+from jsparse import _checks, _settings
 from jsparse._primitives.products import accumulator_dtype
 from jsparse.cache._device_rows import DeviceRows
 from jsparse.cache._engine import Engine
@@ -67,8 +67,7 @@ class EmbeddingCache:
         capacity = min(_checks.as_size(op, "capacity", capacity), store.shape[0])
         if capacity >= _checks.INT32_MAX:
             raise ValueError(f"{op}: capacity must be below 2**31 - 1, got {capacity}.")
-        if not isinstance(policy, str) or policy not in POLICIES:
-            raise ValueError(f"{op}: policy must be one of {POLICIES}, got {policy!r}.")
+        _settings.check_choice(op, "policy", policy, POLICIES)
         pull_bound = min(_checks.as_size(op, "pull_bound", pull_bound), 2**62)
         push_bound = min(_checks.as_size(op, "push_bound", push_bound), 2**62)
         if (pin_after := _checks.as_size(op, "pin_after", pin_after, minimum=1)) >= MAX_TOUCHES:

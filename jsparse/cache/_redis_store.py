@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jsparse import _checks
+from jsparse import _checks, _settings
 from jsparse.cache import _redis_scripts as scripts
 from jsparse.cache._store import Store, StoreError, check_dtype, check_table, parts
 
@@ -67,6 +67,7 @@ class RedisStore(Store):
           retries: as for `RedisStore`.
         """
         op = "RedisStore.create"
+        exist_ok = _settings.as_flag(op, "exist_ok", exist_ok)
         if (table is None) == (shape is None):
             raise TypeError(f"{op}: give either a table of first values or a shape, and not both.")
         if table is not None:
@@ -75,7 +76,7 @@ class RedisStore(Store):
         rows, dim = _checks.as_shape(op, "shape", shape, minimum=1)
         if rows > 2**63:
             raise ValueError(f"{op}: {rows} rows do not fit int64 ids. Use at most 2**63.")
-        dtype = np.dtype(np.float32 if dtype is None else dtype).newbyteorder("=")
+        dtype = _settings.as_dtype(op, np.float32 if dtype is None else dtype).newbyteorder("=")
         check_dtype(op, dtype, _DTYPES)
 
         server, token = _Server(op, client, name, retries), uuid.uuid4().hex
@@ -140,9 +141,12 @@ class _Server:
         self._errors = redis.exceptions
         if isinstance(client, str):
             # Options in the URL win. Without timeouts, a silent server would hang the caller.
-            client = redis.Redis.from_url(
-                client, socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS
-            )
+            try:
+                client = redis.Redis.from_url(
+                    client, socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS
+                )
+            except ValueError as error:
+                raise ValueError(f"{op}: client is not a Redis URL: {error}") from None
             weakref.finalize(self, client.close).atexit = False  # caches flush at exit
         elif not isinstance(client, redis.Redis):
             raise TypeError(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jsparse import _checks
+from jsparse import _checks, _settings
 from jsparse._formats.validation import Shape
 
 # How many pairs of positions a predicate is asked about at once.
@@ -81,6 +81,7 @@ def strided(shape: Shape, stride: int, *, fixed: bool = False) -> np.ndarray:
     op = "layouts.strided"
     rows, cols = _positions(op, shape)
     stride = _checks.as_size(op, "stride", stride, minimum=1)
+    fixed = _settings.as_flag(op, "fixed", fixed)
     return cols % stride == (np.full_like(rows, -1) if fixed else rows) % stride
 
 
@@ -129,11 +130,7 @@ def from_predicate(
     op = "layouts.from_predicate"
     rows, cols = _checks.as_shape(op, "shape", shape)
     height, width = _checks.as_shape(op, "block_shape", block_shape, minimum=1)
-    if not callable(predicate):
-        raise TypeError(
-            f"{op}: predicate must be a function of (queries, keys), got "
-            f"{_checks.describe(predicate)}."
-        )
+    _settings.check_callable(op, "predicate", predicate, "(queries, keys)")
     mask, keys = np.zeros((rows, cols), bool), np.arange(cols * width)[None, :]
     step = max(1, _PAIRS_PER_CALL // max(height * keys.size, 1))
     for first in range(0, rows, step):

@@ -29,7 +29,7 @@ def mix_factor(masks: Sequence[Any]) -> np.ndarray:
         raise TypeError(f"{op}: expected a list of layouts. For one layout, pass [mask] * steps.")
     shares, reached = [], None
     for step, given in enumerate(masks):
-        mask = validation.concrete_matrix(op, f"masks[{step}]", given) != 0
+        mask = validation.concrete_mask(op, f"masks[{step}]", given)
         if reached is None:
             reached = mask
         elif reached.shape[1] != len(mask):

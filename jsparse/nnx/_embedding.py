@@ -30,7 +30,7 @@ class _Bag(nnx.Module):
         self.features = _checks.as_size(op, "features", features, minimum=1)
         self.mode = mode
         self.dtype = None if dtype is None else _settings.as_float_dtype(op, dtype)
-        self.param_dtype = _settings.as_float_dtype(op, param_dtype)
+        self.param_dtype = _settings.as_float_dtype(op, param_dtype, "param_dtype")
 
     def __call__(self, ids: Any, offsets: Any = None, *, weights: Any = None) -> jax.Array:
         """One row for each bag. The arguments are those of `jsparse.embedding_bag`."""
@@ -78,7 +78,12 @@ class EmbeddingBag(_Bag):
         embedding_metadata: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(num_embeddings, features, mode, dtype, param_dtype)
-        check_rngs("EmbeddingBag", rngs)
+        op = "EmbeddingBag"
+        check_rngs(op, rngs)
+        _settings.check_callable(op, "embedding_init", embedding_init, "(key, shape, dtype)")
+        if not isinstance(embedding_metadata, Mapping | None):
+            got = _checks.describe(embedding_metadata)
+            raise TypeError(f"{op}: embedding_metadata must be a dict, got {got}.")
         shape = self.num_embeddings, self.features
         table = embedding_init(rngs.params(), shape, self.param_dtype)
         self.embedding = Table(table, **(embedding_metadata or {}))

@@ -65,10 +65,12 @@ class SparseLinear(nnx.Module):
         op = "SparseLinear"
         check_pattern(op, pattern)
         check_rngs(op, rngs)
+        _settings.check_callable(op, "kernel_init", kernel_init, "(key, pattern, dtype=...)")
+        _settings.check_callable(op, "bias_init", bias_init, "(key, shape, dtype)")
         self.in_features, self.out_features = pattern.shape
-        self.use_bias = use_bias
+        self.use_bias = _settings.as_flag(op, "use_bias", use_bias)
         self.dtype = None if dtype is None else _settings.as_float_dtype(op, dtype)
-        self.param_dtype = _settings.as_float_dtype(op, param_dtype)
+        self.param_dtype = _settings.as_float_dtype(op, param_dtype, "param_dtype")
         self.precision = as_precision(op, precision)
 
         kind = CSR if pattern.block_shape == (1, 1) else BSR
@@ -103,6 +105,7 @@ class SparseLinear(nnx.Module):
         if not isinstance(linear, nnx.Linear):
             raise TypeError(f"{op}: linear must be an nnx.Linear, got {_checks.describe(linear)}.")
         sparsity = _settings.as_number(op, "sparsity", sparsity, "in [0, 1]")
+        rewirable = _settings.as_flag(op, "rewirable", rewirable)
         dense = validation.concrete_matrix(op, "the kernel", linear.kernel[...])
         _, block_shape, grid = validation.shapes(op, dense.shape, block_shape)
         full = Pattern.from_mask(np.ones(grid, bool), block_shape)
@@ -130,6 +133,10 @@ class SparseLinear(nnx.Module):
     def __call__(self, inputs: Any) -> jax.Array:
         """Maps [..., in_features] to [..., out_features]."""
         inputs = as_dense("SparseLinear", "inputs", inputs)
+        if inputs.shape[-1:] != (self.in_features,):
+            raise ValueError(
+                f"SparseLinear: inputs must be [..., {self.in_features}], got {inputs.shape}."
+            )
         y = spmm(inputs, self.matrix, precision=self.precision, dtype=self.dtype)
         if self.bias is None:
             return y
@@ -176,17 +183,26 @@ def rewire(
         raise ValueError(
             f"{op}: layer is not part of model. Inside jit, take it from the argument."
         )
+    source = _checks.as_indices(op, "source", source)
+    if len(source) != (capacity := old.pattern.capacity):
+        raise ValueError(f"{op}: source must have the layer's {capacity} slots, got {len(source)}.")
+    if isinstance(source, np.ndarray):
+        hint = "Pass the source that was returned with this matrix."
+        _checks.check_range(op, "source", source, capacity, hint, low=-1)
     if optimizer is not None:
-        _remap_optimizer(model, optimizer, layer.kernel, _checks.as_indices(op, "source", source))
+        _remap_optimizer(model, optimizer, layer.kernel, matrix.values, source)
     layer.kernel.set_value(matrix.values)
     layer.pattern.set_value(matrix.pattern.dynamic())
 
 
-def _remap_optimizer(model: Any, optimizer: Any, kernel: nnx.Param, source: Any) -> None:
+def _remap_optimizer(
+    model: Any, optimizer: Any, kernel: nnx.Param, values: Any, source: Any
+) -> None:
     trained = nnx.state(model, optimizer.wrt)
     paths = {path for path, node in nnx.iter_graph(model) if node is kernel}
     sources = nnx.map_state(lambda path, _: source if path in paths else None, trained)
-    params = nnx.as_pure(trained)
+    # The new values, since some optimizers start their state as a copy of the parameters.
+    params = nnx.map_state(lambda path, own: values if path in paths else own, nnx.as_pure(trained))
     state = pruning.remap_state(
         nnx.as_pure(optimizer.opt_state), sources, params, fill=optimizer.tx.init(params)
     )

@@ -12,7 +12,7 @@ from jsparse._primitives import rule
 from jsparse._primitives.products import accumulator_dtype
 from jsparse._primitives.rule import Coefficients, Variables
 from jsparse._primitives.update_rows import RowGradient, plain_update, update_rows
-from jsparse._settings import as_key, as_number, as_schedule
+from jsparse._settings import as_flag, as_key, as_number, as_schedule
 from jsparse.optim import _leaves
 from jsparse.optim._optimizer import Field, Optimizer, build, seed_for
 
@@ -80,7 +80,7 @@ def adagrad(
     rate = as_schedule(op, learning_rate)
     fixed = _coefficients(op, eps, decay, weight_decay, counter_halflife)
     initial = as_number(op, "initial_accumulator", initial_accumulator, "at least 0")
-    fields = [Field("accumulator", "second", row_wise, initial)]
+    fields = [Field("accumulator", "second", as_flag(op, "row_wise", row_wise), initial)]
     if counter_halflife is not None:
         fields += [Field(name, name, per_row=True) for name in ("row_count", "last_seen")]
     return build(
@@ -143,6 +143,7 @@ def adagrad_update(
         if not jnp.issubdtype(array.dtype, jnp.floating):
             raise TypeError(f"{op}: {name} must be real floats, got {_checks.describe(array)}.")
     rows = param.shape[:1]
+    row_wise = None if row_wise is None else as_flag(op, "row_wise", row_wise)
     shapes = [param.shape, rows] if row_wise is None else [rows if row_wise else param.shape]
     if accumulator.shape not in shapes:
         raise ValueError(

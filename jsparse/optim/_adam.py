@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jsparse._primitives.rule import Coefficients
-from jsparse._settings import as_number, as_schedule
+from jsparse._settings import as_flag, as_number, as_schedule
 from jsparse.optim._optimizer import Field, Optimizer, build
 
 
@@ -57,6 +57,7 @@ def adam(
     b1, b2 = as_number(op, "b1", b1, "in [0, 1)"), as_number(op, "b2", b2, "in [0, 1)")
     eps = as_number(op, "eps", eps, "at least 0")
     weight_decay = as_number(op, "weight_decay", weight_decay, "at least 0")
+    row_wise = as_flag(op, "row_wise", row_wise)
 
     def coefficients(taken: jax.Array) -> Coefficients:
         rate = schedule(taken)

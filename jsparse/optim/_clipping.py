@@ -65,12 +65,15 @@ def _norm(op: str, grads: Any, params: Any) -> jax.Array:
     tables: list[Any] = [None] * len(leaves)
     if params is not None:
         # A frozen parameter has None for its gradient.
-        paired = jax.tree.map(
-            lambda grad, param: None if grad is None else param,
-            grads,
-            params,
-            is_leaf=lambda node: node is None or _leaves.is_leaf(node),
-        )
+        try:
+            paired = jax.tree.map(
+                lambda grad, param: None if grad is None else param,
+                grads,
+                params,
+                is_leaf=lambda node: node is None or _leaves.is_leaf(node),
+            )
+        except ValueError as error:
+            raise ValueError(f"{op}: params must have the structure of grads: {error}") from None
         tables = structure.flatten_up_to(paired)
     squares = [_sum_of_squares(op, *pair) for pair in zip(leaves, tables, strict=True)]
     total = functools.reduce(jnp.add, squares, jnp.zeros((), jnp.float32))

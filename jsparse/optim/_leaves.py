@@ -32,7 +32,7 @@ def trainable(where: str, leaf: Any) -> jax.Array | None:
     dtype = getattr(array, "dtype", type(array))
     if jnp.issubdtype(dtype, jnp.complexfloating):
         raise TypeError(f"{where} is complex. Hold its real and imaginary parts as two leaves.")
-    return jnp.asarray(array) if jnp.issubdtype(dtype, jnp.floating) else None
+    return _checks.as_array(where, "it", array) if jnp.issubdtype(dtype, jnp.floating) else None
 
 
 def row_axes(leaf: Any, array: jax.Array) -> int:

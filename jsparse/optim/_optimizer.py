@@ -12,7 +12,7 @@ from jsparse._formats.matrix import SparseMatrix
 from jsparse._primitives import rounding
 from jsparse._primitives.products import accumulator_dtype
 from jsparse._primitives.rule import Coefficients, Variables
-from jsparse._settings import as_key
+from jsparse._settings import as_key, named_dtype
 from jsparse.optim import _leaves
 
 
@@ -185,10 +185,10 @@ def build(
 ) -> Optimizer:
     """`coefficients` takes the number of steps taken so far."""
     allowed = [jnp.dtype(name) for name in ("float32", "bfloat16", "float16")]
-    if not any(dtype == state_dtype for dtype in allowed):
+    if (dtype := named_dtype(state_dtype)) is None or dtype not in allowed:
         raise ValueError(
             f"{op}: state_dtype must be float32, bfloat16 or float16, got {state_dtype!r}. A "
             "float64 parameter always has float64 state."
         )
-    method = _Method(op, state_type, fields, coefficients, jnp.dtype(state_dtype))
+    method = _Method(op, state_type, fields, coefficients, dtype)
     return Optimizer(method.init, method.step)

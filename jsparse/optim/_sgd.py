@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jsparse._primitives.rule import Coefficients
-from jsparse._settings import as_number, as_schedule
+from jsparse._settings import as_flag, as_number, as_schedule
 from jsparse.optim._optimizer import Field, Optimizer, build
 
 
@@ -48,6 +48,7 @@ def sgd(
     op = "sgd"
     rate = as_schedule(op, learning_rate)
     kept = as_number(op, "momentum", 0.0 if momentum is None else momentum, "in [0, 1]")
+    nesterov = as_flag(op, "nesterov", nesterov)
     fixed = Coefficients(
         learning_rate=None,
         coupled_decay=as_number(op, "weight_decay", weight_decay, "at least 0"),
