@@ -8,6 +8,7 @@ from jsparse._formats.trees import merge, split
 from jsparse._native.backends import backend
 from jsparse._ops.assemble import concatenate, split_matrix, values_at
 from jsparse._ops.embeddings import embedding_bag, gather_rows
+from jsparse._ops.partition import partition_rows
 from jsparse._ops.projection import SparseProjection
 from jsparse._ops.sddmm import sddmm
 from jsparse._ops.spmm import spmm
@@ -31,6 +32,7 @@ __all__ = [
     "layouts",
     "merge",
     "optim",
+    "partition_rows",
     "pruning",
     "sddmm",
     "split",

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jsparse import _checks
-from jsparse._primitives import bags
+from jsparse._primitives import axes, bags
 from jsparse._primitives.clean_offsets import clean_offsets
 
 
@@ -53,7 +53,11 @@ def checked(op: str, ids: Any, offsets: Any, rows: int | None) -> tuple[Any, Any
 
 def as_bags(op: str, ids: Any, offsets: Any, rows: int | None) -> tuple[jax.Array, Any]:
     """The `checked` ids and offsets, as int32 arrays."""
-    return jax.tree.map(as_int32, checked(op, ids, offsets, rows))
+    narrow, offsets = jax.tree.map(as_int32, checked(op, ids, offsets, rows))
+    if isinstance(ids, jax.Array) and not _checks.is_traced(ids) and len(ids.devices()) > 1:
+        with jax.ensure_compile_time_eval():  # they were checked on the host
+            narrow = jax.device_put(narrow, ids.sharding)
+    return narrow, offsets
 
 
 def _check_offsets(op: str, offsets: _checks.Indices, ids: _checks.Indices) -> None:
@@ -87,15 +91,23 @@ def as_weights(op: str, weights: Any, ids: jax.Array) -> jax.Array:
     return weights
 
 
+def in_order(offsets: jax.Array, size: int) -> jax.Array:
+    """Offsets into `size` ids, as the primitives take them. One that falls ends an empty bag."""
+    clean = clean_offsets(offsets, size)
+    if not jax.export.is_symbolic_dim(size):
+        _checks.report_to_checkify(jnp.where(offsets < clean, -1, offsets), size + 1)
+    return clean
+
+
 def flatten(ids: jax.Array, offsets: jax.Array | None, weights: jax.Array | None) -> Bags:
-    """Without offsets, the last axis of `ids` is a bag. An offset that falls ends an empty bag."""
+    """Without offsets, the last axis of `ids` is a bag. Only their first stays sharded."""
     if offsets is None:
         offsets = bags.even_offsets(math.prod(ids.shape[:-1]), ids.shape[-1])
     else:
-        given, offsets = offsets, clean_offsets(offsets, ids.size)
-        if not jax.export.is_symbolic_dim(ids.size):
-            _checks.report_to_checkify(jnp.where(given < offsets, -1, given), ids.size + 1)
+        offsets = in_order(offsets, ids.size)
     if ids.size == 0:
         no_weights = None if weights is None else jnp.zeros(1, weights.dtype)
         return Bags(jnp.full(1, -1, jnp.int32), offsets, no_weights)
-    return Bags(ids.ravel(), offsets, None if weights is None else weights.ravel())
+    specs = axes.specs_of(ids)[:1]
+    ids, weights = jax.tree.map(lambda x: axes.reshaped(x, (x.size,), specs), (ids, weights))
+    return Bags(ids, offsets, weights)

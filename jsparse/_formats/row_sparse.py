@@ -13,6 +13,7 @@ from jsparse import _checks
 from jsparse._formats import bags as given_bags
 from jsparse._formats.bags import Bags
 from jsparse._primitives import bags
+from jsparse._primitives.axes import replicated
 from jsparse._primitives.distinct import distinct
 from jsparse._primitives.products import accumulator_dtype
 from jsparse._primitives.update_rows import RowGradient
@@ -163,13 +164,16 @@ class RowSparse:
         return self.offsets is None and self.values.ndim > self.ids.ndim
 
     def _flat(self) -> tuple[Bags, jax.Array]:
-        """The bags, and their values [bags, dim]. One value per id makes bags of one."""
-        ids = given_bags.as_int32(self.ids)
+        """The bags, and their values [bags, dim]. One value per id makes bags of one.
+
+        Any device may hold an id's row, so each gets the whole gradient.
+        """
+        ids = replicated(given_bags.as_int32(self.ids))
         ids = ids[..., None] if self._has_value_per_id() else ids
         offsets = None if self.offsets is None else given_bags.as_int32(self.offsets)
         *leading, dim = self.values.shape
-        values = self.values.reshape(math.prod(leading), dim)
-        return given_bags.flatten(ids, offsets, self.weights), values
+        values = replicated(self.values).reshape(math.prod(leading), dim)
+        return given_bags.flatten(ids, offsets, replicated(self.weights)), values
 
     def _scaled(self, rows: int, dtype: Any) -> tuple[Bags, jax.Array]:
         """Like `_flat`, in `dtype`, and with the values of means divided by their counts."""

@@ -12,6 +12,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jsparse._native.libraries import DEFAULTS, Library, LibraryError
+from jsparse._native.partitioning import partitioned
+from jsparse._native.shards import Axes
 
 # A Library stands for itself, which is how tests reach each instruction set.
 Backend = Literal["native", "portable"] | Library
@@ -127,6 +129,7 @@ def register_lowerings(
     portable: Callable[..., Any],
     native: Callable[..., Any],
     supports: Callable[..., bool] = lambda *avals: True,
+    sharding: Callable[..., Axes] | None = None,
 ) -> None:
     """Registers the lowerings of a primitive that has a `backend` parameter.
 
@@ -136,6 +139,7 @@ def register_lowerings(
       portable: `portable(*arrays, **params)` computes it with JAX.
       native: `native(kernel, ctx, *operands, **params)` emits the call to a `Kernel`.
       supports: whether the kernels take operands of these abstract values.
+      sharding: `sharding(*avals, **params)` gives its `Axes`. Without, each device does all of it.
     """
 
     def lower(
@@ -152,4 +156,6 @@ def register_lowerings(
         return mlir.lower_fun(function, primitive.multiple_results)(ctx, *operands)
 
     for platform in (None, *DEFAULTS):
-        mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
+        rule: Any = functools.partial(lower, platform)
+        rule = partitioned(primitive, rule, sharding) if sharding else rule
+        mlir.register_lowering(primitive, rule, platform=platform)

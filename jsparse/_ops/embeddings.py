@@ -11,7 +11,7 @@ from jsparse._formats import bags as given_bags
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._ops.arguments import as_dense
 from jsparse._ops.sparse_rows import dense_rows
-from jsparse._primitives import bags
+from jsparse._primitives import axes, bags
 from jsparse._primitives.distinct import distinct
 from jsparse._primitives.products import accumulator_dtype
 from jsparse._primitives.row_max import row_max
@@ -103,9 +103,9 @@ def _as_table(op: str, table: Any) -> jax.Array:
 @functools.partial(jax.jit, static_argnames="rows", inline=True)
 def _distinct_ids(ids: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
     """The distinct rows that `ids` name, and each id's position among them."""
-    flat, one_bag, _ = given_bags.flatten(ids.ravel(), None, None)
+    flat, one_bag, _ = given_bags.flatten(axes.replicated(ids).ravel(), None, None)
     found = distinct(flat, one_bag, rows, "local_ids")
-    return found.row_ids, found.local_ids[: ids.size].reshape(ids.shape)
+    return found.row_ids, axes.sharded_like(found.local_ids[: ids.size].reshape(ids.shape), ids)
 
 
 @functools.partial(jax.jit, inline=True)
@@ -113,7 +113,7 @@ def _gather(
     table: jax.Array, ids: jax.Array, offsets: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     if offsets is not None:
-        ids = bags.in_bags(ids, given_bags.flatten(ids, offsets, None).offsets)
+        ids = bags.in_bags(ids, given_bags.in_order(offsets, ids.size))
     row_ids, local_ids = _distinct_ids(ids, table.shape[0])
     return bags.take(table, row_ids), local_ids, row_ids
 
@@ -127,8 +127,6 @@ def _pool(
     *,
     mode: str,
 ) -> jax.Array:
-    shape = (*(ids.shape[:-1] if offsets is None else offsets[1:].shape), table.shape[1])
-    ids, offsets, weights = given_bags.flatten(ids, offsets, weights)
     dtype = working = table.dtype if weights is None else jnp.result_type(table, weights)
     if mode == "mean":
         # The sum is not rounded before it is divided: in float16 it could overflow.
@@ -138,13 +136,25 @@ def _pool(
         table, ids, _ = _gather(table, ids)  # so that the cast does not cost the whole table
         table = table.astype(working)
 
-    factors = jnp.ones(ids.shape, working) if weights is None else weights.astype(working)
+    weights = None if weights is None else weights.astype(working)
     if mode == "max":
-        pooled, slots = row_max(table, ids, offsets, factors)
-        if weights is not None:
-            pooled *= bags.take_elements(factors, slots)
-    else:
-        pooled = bags.pool(table, ids, offsets, factors)
-        if mode == "mean":
-            pooled /= bags.divisors(ids, offsets, table.shape[0], working)
-    return pooled.astype(dtype).reshape(shape)
+        return _largest(table, ids, offsets, weights)
+    offsets = None if offsets is None else given_bags.in_order(offsets, ids.size)
+    factors = jnp.ones_like(ids, working) if weights is None else weights
+    pooled = bags.pool(table, ids, offsets, factors)
+    if mode == "mean":
+        pooled /= bags.divisors(ids, offsets, table.shape[0], working)
+    return pooled.astype(dtype)
+
+
+def _largest(table: jax.Array, ids: jax.Array, offsets: Any, weights: Any) -> jax.Array:
+    shape = ids.shape[:-1] if offsets is None else (offsets.size - 1,)
+    even = offsets is None and ids.ndim > 1 and ids.size != 0
+    flat, offsets, weights = given_bags.flatten(ids, offsets, weights)
+    factors = jnp.ones_like(flat, table.dtype) if weights is None else weights
+    pooled, slots = row_max(table, flat, offsets, factors, even)
+    if weights is not None:
+        pooled *= bags.take_elements(axes.replicated(factors), slots)
+    bag_spec, dim_spec = axes.specs_of(pooled)
+    specs = [bag_spec, *[None] * len(shape)][: len(shape)]
+    return axes.reshaped(pooled, (*shape, table.shape[1]), (*specs, dim_spec))

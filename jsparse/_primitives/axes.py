@@ -14,6 +14,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import xla
 from jax.sharding import PartitionSpec
 
+from jsparse._native.shards import mesh_axes
+
 
 class Axis(NamedTuple):
     size: int
@@ -51,6 +53,34 @@ def replicated(array: Any) -> Any:
     return jax.sharding.reshard(array, jax.typeof(array).sharding.update(spec=PartitionSpec()))
 
 
+def specs_of(array: Any) -> tuple[Any, ...]:
+    """The explicit mesh axes that each axis is sharded over."""
+    return tuple(jax.typeof(array).sharding.spec)
+
+
+def out_sharding(like: Any, specs: Sequence[Any] | None = None) -> Any:
+    """JAX's argument of that name: `specs`, or else those of `like`, if its mesh is explicit."""
+    sharding = jax.typeof(like).sharding
+    if not sharding.mesh.explicit_axes:
+        return None
+    return sharding if specs is None else sharding.update(spec=PartitionSpec(*specs))
+
+
+def reshaped(array: jax.Array, shape: Sequence[Any], specs: Sequence[Any]) -> jax.Array:
+    return array.reshape(shape, out_sharding=out_sharding(array, specs))
+
+
+def sharded_like(array: jax.Array, like: Any) -> jax.Array:
+    """`array` with the explicit sharding of `like`, which has its shape."""
+    if specs_of(array) == specs_of(like):
+        return array
+    return (
+        jax.sharding.reshard(array, out_sharding(like))
+        if any(specs_of(like))
+        else replicated(array)
+    )
+
+
 def axes_of(aval: Any) -> list[Axis]:
     return [Axis(*axis) for axis in zip(aval.shape, aval.sharding.spec, strict=True)]
 
@@ -73,6 +103,14 @@ def broadcast_batch(op: str, avals: Sequence[Any], core_ranks: Sequence[int]) ->
     return result
 
 
+def _without_repeats(axes: Sequence[Axis]) -> PartitionSpec:
+    """A mesh axis stays with the first axis that is sharded over it."""
+    specs: list[tuple[Any, ...]] = []
+    for axis in axes:
+        specs.append(tuple(name for name in mesh_axes(axis.spec) if name not in sum(specs, ())))
+    return PartitionSpec(*(spec or None for spec in specs))
+
+
 def result_aval(operands: Sequence[Any], axes: Sequence[Axis], dtype: Any) -> Any:
     """An abstract value on the operands' mesh that varies over the same manual axes."""
     like = next((aval for aval in operands if not aval.sharding.mesh.empty), operands[0])
@@ -81,7 +119,7 @@ def result_aval(operands: Sequence[Any], axes: Sequence[Axis], dtype: Any) -> An
         shape=tuple(axis.size for axis in axes),
         dtype=dtype,
         weak_type=False,
-        sharding=like.sharding.update(spec=PartitionSpec(*(axis.spec for axis in axes))),
+        sharding=like.sharding.update(spec=_without_repeats(axes)),
         manual_axis_type=like.manual_axis_type.update(varying=varying),
     )
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax.interpreters import batching, mlir
 
 from jsparse._native.backends import Kernel, current_backend, register_lowerings
+from jsparse._native.shards import Axes
 from jsparse._primitives import axes
 
 clean_offsets_p = axes.new_primitive("clean_offsets")
@@ -39,4 +40,10 @@ def _native(kernel: Kernel, ctx: mlir.LoweringRuleContext, offsets: Any, *, limi
 clean_offsets_p.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[clean_offsets_p] = _batch
 # Only the CPU has a kernel.
-register_lowerings(clean_offsets_p, "clean_offsets", portable=_portable, native=_native)
+register_lowerings(
+    clean_offsets_p,
+    "clean_offsets",
+    portable=_portable,
+    native=_native,
+    sharding=lambda *_, **__: Axes(["."], ["."]),
+)

@@ -9,6 +9,7 @@ import numpy as np
 from jax.interpreters import batching, mlir
 
 from jsparse._native.backends import Kernel, current_backend, register_lowerings
+from jsparse._native.shards import Axes
 from jsparse._primitives import axes, bags
 from jsparse._primitives.index import slot_rows
 
@@ -40,7 +41,7 @@ def _capacity(size: int, rows: int) -> int:
 
 
 def _abstract_eval(ids: Any, offsets: Any, *, rows: int, has: Any, **_: Any) -> list[Any]:
-    *batch, (size, _spec) = axes.axes_of(ids)
+    batch, size = axes.broadcast_batch("distinct", [ids, offsets], (1, 1)), ids.shape[-1]
     capacity = _capacity(size, rows)
     return [
         axes.result_aval([ids, offsets], [*batch, axes.Axis(length)], ids.dtype)
@@ -88,4 +89,10 @@ def _native(
 distinct_p.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[distinct_p] = _batch
 # Only the CPU has a kernel. On a GPU, XLA's own sort is a radix sort already.
-register_lowerings(distinct_p, "distinct", portable=_portable, native=_native)
+register_lowerings(
+    distinct_p,
+    "distinct",
+    portable=_portable,
+    native=_native,
+    sharding=lambda *_, **__: Axes(["."] * 2, ["."] * len(Distinct._fields)),
+)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.interpreters import batching, mlir
 
 from jsparse._native.backends import Kernel, current_backend, register_lowerings
+from jsparse._native.shards import Axes
 from jsparse._primitives import axes
 
 group_p = axes.new_primitive("group", multiple_results=True)
@@ -54,4 +55,10 @@ def _native(kernel: Kernel, ctx: mlir.LoweringRuleContext, keys: Any, **_: Any) 
 group_p.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[group_p] = _batch
 # Only the CPU has a kernel. On a GPU, XLA's own sort is a radix sort already.
-register_lowerings(group_p, "group", portable=_portable, native=_native)
+register_lowerings(
+    group_p,
+    "group",
+    portable=_portable,
+    native=_native,
+    sharding=lambda *_, **__: Axes(["."], ["."] * 2),
+)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jsparse._primitives.axes import replicated
+
 
 class Index(NamedTuple):
     """A pattern by rows and by columns, in int32. Sizes and indices count blocks.
@@ -39,6 +41,7 @@ def close(index: Index, closed: jax.Array) -> Index:
 
     The index i becomes -2 - i. That leaves padding as it is, and doing it again undoes it.
     """
+    closed = replicated(closed)
     return _flip(index, closed, closed[index.column_slots])
 
 

@@ -99,6 +99,11 @@ def features_and_width(aval: Any, features_last: bool) -> tuple[Axis, Axis]:
     return (inner, outer) if features_last else (outer, inner)
 
 
+def dense_axes(features_last: bool) -> str:
+    """A dense operand in an `Axes`: its width can be cut, and its features cannot."""
+    return "w." if features_last else ".w"
+
+
 def check_dtypes(op: str, index: Index, values: Any, dense: Any) -> None:
     if any(array.dtype != jnp.int32 for array in index):
         raise TypeError(

@@ -3,6 +3,7 @@
 The first of equals wins, and NaN beats every number. An empty bag gives slot -1 and element 0.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jsparse import _checks
 from jsparse._native.backends import Kernel, current_backend, register_lowerings, use_library
+from jsparse._native.shards import Axes, Shard
 from jsparse._primitives import axes, bags, chunks, products
 from jsparse._primitives.distinct import distinct
 from jsparse._primitives.index import slot_rows
@@ -22,22 +24,28 @@ _CORE_RANKS = (1, 1, 3, 2)
 
 
 def row_max(
-    table: jax.Array, ids: jax.Array, offsets: jax.Array, weights: jax.Array
+    table: jax.Array, ids: jax.Array, offsets: jax.Array, weights: jax.Array, even: bool = False
 ) -> tuple[jax.Array, jax.Array]:
-    """The unweighted elements and their slots, each [bags, dim]. Only `table` has a derivative."""
+    """The unweighted elements and their slots, each [bags, dim]. Only `table` has a derivative.
+
+    `even` says that the bags share the ids equally, so that they can be sharded as those are.
+    """
     operands = axes.vary_together(offsets, ids, weights[:, None, None], table)
-    elements, slots = row_max_p.bind(*operands, backend=current_backend())
+    elements, slots = row_max_p.bind(*operands, even=even, backend=current_backend())
     return elements, slots
 
 
-def _abstract_eval(*avals: Any, **_: Any) -> list[Any]:
-    offsets, table = avals[0], avals[-1]
+def _abstract_eval(*avals: Any, even: bool, **_: Any) -> list[Any]:
+    offsets, ids, _weights, table = avals
+    spec = ids.sharding.spec[-1] if even else None
     shape = axes.broadcast_batch("embedding_bag", avals, _CORE_RANKS)
-    shape += [axes.Axis(offsets.shape[-1] - 1), axes.axes_of(table)[-1]]
+    shape += [axes.Axis(offsets.shape[-1] - 1, spec), axes.axes_of(table)[-1]]
     return [axes.result_aval(avals, shape, dtype) for dtype in (table.dtype, jnp.dtype("int32"))]
 
 
-def _select(offsets: jax.Array, ids: jax.Array, slots: jax.Array, table: jax.Array) -> jax.Array:
+def _select(
+    offsets: jax.Array, ids: jax.Array, slots: jax.Array, table: jax.Array, like: jax.Array
+) -> jax.Array:
     """The elements at `slots`, by products: a gather's transpose would add with atomics."""
     rows, dim = table.shape
     found = distinct(ids, offsets, rows, "local_ids")
@@ -46,9 +54,10 @@ def _select(offsets: jax.Array, ids: jax.Array, slots: jax.Array, table: jax.Arr
             f"embedding_bag: the derivative of mode='max' over {len(found.row_ids)} rows of {dim} "
             "does not fit 32-bit indices. Use a smaller batch."
         )
-    local = found.local_ids[jnp.maximum(slots, 0)]
+    local = found.local_ids.at[jnp.maximum(slots, 0)].get(out_sharding=axes.out_sharding(slots))
     positions = jnp.where(slots < 0, -1, local * dim + jnp.arange(dim, dtype=jnp.int32)[None, :])
-    return bags.take_elements(bags.take(table, found.row_ids).ravel(), positions)
+    touched = axes.replicated(bags.take(table, found.row_ids, like))
+    return bags.take_elements(touched.ravel(), positions)
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
@@ -57,8 +66,8 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
         tangent = ad.Zero(jax.typeof(elements).to_tangent_aval())
     else:
         with use_library(params["backend"]):
-            operands = (*primals[:2], slots, tangents[-1])
-            tangent = axes.map_batch_axes(_select, operands, (1, 1, 2, 2))
+            operands = (*primals[:2], slots, tangents[-1], primals[-1])
+            tangent = axes.map_batch_axes(_select, operands, (1, 1, 2, 2, 2))
     return (elements, slots), (tangent, ad.Zero(jax.typeof(slots).to_tangent_aval()))
 
 
@@ -68,6 +77,40 @@ def _batch(operands: Any, mapped: Any, **params: Any) -> tuple[Any, tuple[int, i
         mapped = [0, 0, *mapped[2:]]
     operands = axes.lead_with_mapped_axis(operands, mapped, _CORE_RANKS)
     return row_max_p.bind(*operands, **params), (0, 0)
+
+
+def _best_of_shards(
+    elements: jax.Array, slots: jax.Array, weights: jax.Array, mesh_axes: Any
+) -> tuple[jax.Array, jax.Array]:
+    """Settles among the shards of a table's rows, by the rule that each has applied to its own."""
+    wide, last = products.accumulator_dtype(elements.dtype), _checks.INT32_MAX
+    terms = weights[:, 0, 0][slots].astype(wide) * elements.astype(wide)
+    is_number, is_nan = (slots >= 0) & ~jnp.isnan(terms), (slots >= 0) & jnp.isnan(terms)
+    best = jax.lax.pmax(jnp.where(is_number, terms, _lowest(wide)), mesh_axes)
+    candidates = jnp.where(jnp.stack([is_nan, is_number & (terms == best)]), slots[None], last)
+    first_nan, first_best = jax.lax.pmin(candidates, mesh_axes)
+    first = jnp.where(first_nan < last, first_nan, first_best)
+    found = jax.lax.psum(jnp.where(slots == first, elements.astype(wide), 0), mesh_axes)
+    return found.astype(elements.dtype), jnp.where(first < last, first, -1)
+
+
+def _on_shard(shard: Shard, offsets: Any, ids: Any, weights: Any, table: Any, **params: Any) -> Any:
+    offsets = offsets[..., : (offsets.shape[-1] - 1) // shard.count("b") + 1]
+    ids = shard.local("r", table.shape[-2], ids)
+    elements, slots = row_max_p.bind(offsets, ids, weights, table, **params)
+    if "r" in shard.mesh_axes:
+        settle = functools.partial(_best_of_shards, mesh_axes=shard.mesh_axes["r"])
+        elements, slots = axes.map_batch_axes(settle, (elements, slots, weights), (2, 2, 3))
+    return elements, jnp.where(slots < 0, -1, slots + shard.start("b", ids.shape[-1]))
+
+
+def _sharding(offsets: Any, *_: Any, even: bool, **__: Any) -> Axes:
+    bag = "b" if even and offsets.shape[-1] != 2 else "."
+    return Axes([".", bag, bag + "..", "rd"], [bag + "d"] * 2, stays="rd", on_shard=_on_shard)
+
+
+def _lowest(dtype: Any) -> Any:
+    return -jnp.inf if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo(dtype).min
 
 
 def _portable_single(
@@ -95,8 +138,8 @@ def _portable_single(
         return first.at[owners].min(jnp.where(wins, slots[:, None], size), **drop), None
 
     chunk = chunks.chunk_size(rows + count, (1, 1))
-    lowest = -jnp.inf if jnp.issubdtype(wide, jnp.floating) else jnp.iinfo(wide).min
-    best, _ = chunks.scan_chunks(raise_best, jnp.full((count, dim), lowest, wide), per_slot, chunk)
+    best = jnp.full((count, dim), _lowest(wide), wide)
+    best, _ = chunks.scan_chunks(raise_best, best, per_slot, chunk)
     slots = jnp.full((count, dim), size, jnp.int32)
     slots, _ = chunks.scan_chunks(lower_slots, slots, per_slot, chunk)
     elements = jnp.take_along_axis(table, ids[slots], axis=0, mode="clip")
@@ -104,11 +147,11 @@ def _portable_single(
     return jnp.where(found, elements, jnp.zeros_like(elements)), jnp.where(found, slots, -1)
 
 
-def _portable(*operands: jax.Array) -> Any:
+def _portable(*operands: jax.Array, **_: Any) -> Any:
     return axes.map_batch_axes(_portable_single, operands, _CORE_RANKS)
 
 
-def _native(kernel: Kernel, ctx: mlir.LoweringRuleContext, *operands: Any) -> Any:
+def _native(kernel: Kernel, ctx: mlir.LoweringRuleContext, *operands: Any, **_: Any) -> Any:
     return kernel.emit(ctx, operands, ctx.avals_in)
 
 
@@ -116,5 +159,10 @@ row_max_p.def_abstract_eval(_abstract_eval)
 ad.primitive_jvps[row_max_p] = _jvp
 batching.primitive_batchers[row_max_p] = _batch
 register_lowerings(
-    row_max_p, "row_max", portable=_portable, native=_native, supports=products.has_native_dtype
+    row_max_p,
+    "row_max",
+    portable=_portable,
+    native=_native,
+    supports=products.has_native_dtype,
+    sharding=_sharding,
 )

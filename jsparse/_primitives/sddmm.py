@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
 from jsparse._native.backends import Kernel, register_lowerings
+from jsparse._native.shards import Axes, Shard
 from jsparse._primitives import axes, chunks, products
 from jsparse._primitives.index import INDEX_ARITY, coordinates
 from jsparse._primitives.products import bind_sddmm, bind_spmm, sddmm_p, split_operands
@@ -86,6 +87,19 @@ def _batch(operands: Any, mapped: Any, **params: Any) -> tuple[jax.Array, int]:
     return bind_sddmm(*split_operands(operands), **params), 0
 
 
+def _on_shard(shard: Shard, *operands: jax.Array, dtype: Any, **params: Any) -> jax.Array:
+    """Half-precision results are rounded once, after the shards' have been added up."""
+    wide = products.accumulator_dtype(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
+    return sddmm_p.bind(*operands, dtype=wide, **params)
+
+
+def _sharding(
+    *_: Any, a_features_last: bool, b_features_last: bool, summed: tuple[int, ...], **__: Any
+) -> Axes:
+    a, b = map(products.dense_axes, (a_features_last, b_features_last))
+    return Axes([*"." * INDEX_ARITY, a, b], ["..."], summed=["w", *summed], on_shard=_on_shard)
+
+
 def _portable_single(
     *operands: jax.Array, block_shape: tuple[int, int], dtype: Any, precision: jax.lax.Precision
 ) -> jax.Array:
@@ -162,5 +176,10 @@ ad.defjvp(sddmm_p, *[None] * INDEX_ARITY, _jvp_a, _jvp_b)
 ad.primitive_transposes[sddmm_p] = _transpose
 batching.primitive_batchers[sddmm_p] = _batch
 register_lowerings(
-    sddmm_p, "sddmm", portable=_portable, native=_native, supports=products.has_native_dtype
+    sddmm_p,
+    "sddmm",
+    portable=_portable,
+    native=_native,
+    supports=products.has_native_dtype,
+    sharding=_sharding,
 )

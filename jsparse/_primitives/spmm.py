@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
 from jsparse._native.backends import Kernel, register_lowerings
+from jsparse._native.shards import Axes
 from jsparse._primitives import axes, chunks, open_slots, products
 from jsparse._primitives.index import INDEX_ARITY, Index, coordinates, reopen
 from jsparse._primitives.products import bind_sddmm, bind_spmm, split_operands, spmm_p
@@ -96,6 +97,11 @@ def _batch(operands: Any, mapped: Any, **params: Any) -> tuple[jax.Array, int]:
     return bind_spmm(*split_operands(operands), **params), 0
 
 
+def _sharding(*_: Any, x_features_last: bool, y_features_last: bool, **__: Any) -> Axes:
+    x, y = map(products.dense_axes, (x_features_last, y_features_last))
+    return Axes([*"." * INDEX_ARITY, "...", x], [y])
+
+
 def _portable_single(
     *operands: jax.Array,
     transpose: bool,
@@ -181,5 +187,10 @@ ad.defjvp(spmm_p, *[None] * INDEX_ARITY, _jvp_values, _jvp_dense)
 ad.primitive_transposes[spmm_p] = _transpose
 batching.primitive_batchers[spmm_p] = _batch
 register_lowerings(
-    spmm_p, "spmm", portable=_portable, native=_native, supports=products.has_native_dtype
+    spmm_p,
+    "spmm",
+    portable=_portable,
+    native=_native,
+    supports=products.has_native_dtype,
+    sharding=_sharding,
 )

@@ -3,6 +3,7 @@
 The kernels fuse the sum of duplicates with the update. Derivatives go through the plain rule.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from jsparse._native.backends import (
     register_lowerings,
     use_library,
 )
+from jsparse._native.shards import Axes, Shard
 from jsparse._primitives import axes, bags, rounding, rule
 from jsparse._primitives.rule import Coefficients, Variables
 
@@ -27,7 +29,7 @@ _VARIABLES = len(Variables._fields)
 
 class RowGradient(NamedTuple):
     """Row `row_ids[r]` gets the sum of `weights[e] * values[sources[e]]` over its entries `e`,
-    which run from `starts[r]` to `starts[r + 1]`. The ids are distinct, apart from padding."""
+    which run from `starts[r]` to `starts[r + 1]`. The ids ascend, and then come any padding's."""
 
     row_ids: Any  # [capacity]
     starts: Any  # [capacity + 1]
@@ -63,16 +65,20 @@ def plain_update(
     def where_live(part: jax.Array, otherwise: Any = 0) -> jax.Array:
         return jnp.where(rule.per_element(live, part), part, otherwise)
 
+    def read(array: jax.Array) -> jax.Array:
+        whole = axes.out_sharding(array, ())
+        return array.at[targets].get(mode="fill", fill_value=0, out_sharding=whole)
+
+    def write(array: jax.Array, part: jax.Array) -> jax.Array:
+        own = axes.out_sharding(array)
+        return array.at[targets].set(part, mode="drop", unique_indices=True, out_sharding=own)
+
     noise = None
     if seed is not None:
         noise = rounding.element_noise(seed, ids[:, None], jnp.arange(dim)[None, :])
-    before = jax.tree.map(lambda array: array.at[targets].get(mode="fill", fill_value=0), old)
+    before = jax.tree.map(read, old)
     result = rule.apply(jax.tree.map(where_live, before), grad.sums(), coefficients, step, noise)
-    new = jax.tree.map(
-        lambda array, part: array.at[targets].set(part, mode="drop", unique_indices=True),
-        old,
-        jax.tree.map(where_live, result.variables, before),
-    )
+    new = jax.tree.map(write, old, jax.tree.map(where_live, result.variables, before))
     return result._replace(variables=new)
 
 
@@ -104,7 +110,12 @@ def _unless_empty(array: jax.Array) -> jax.Array | None:
 
 
 def _abstract_eval(*avals: Any, **_: Any) -> list[Any]:
-    return [axes.result_aval(avals, axes.axes_of(a), a.dtype) for a in avals[:_VARIABLES]]
+    rank = avals[-2].ndim
+    batch = axes.broadcast_batch("step", avals, [aval.ndim - rank for aval in avals])
+    return [
+        axes.result_aval(avals, batch + axes.axes_of(aval)[rank:], aval.dtype)
+        for aval in avals[:_VARIABLES]
+    ]
 
 
 def _plain(*operands: jax.Array) -> list[jax.Array]:
@@ -138,6 +149,42 @@ def _batch(operands: Any, mapped: Any, **params: Any) -> tuple[Any, tuple[int, .
     return update_rows_p.bind(*axes.map_all(operands, mapped), **params), (0,) * _VARIABLES
 
 
+def _own_rows(shard: Shard, rows: int, *grad: jax.Array) -> tuple[jax.Array, ...]:
+    """A gradient's indices and weights, with the run of rows on this shard moved to the front."""
+    row_ids, starts, *per_entry = grad
+    row_ids = shard.local("r", rows, row_ids)
+    first, count = jnp.argmax(row_ids >= 0), jnp.sum(row_ids >= 0)
+    steps = jnp.arange(min(len(row_ids), rows) + 1)
+    starts = starts[first + jnp.minimum(steps, count)]
+    return (
+        jnp.roll(row_ids, -first)[: len(steps) - 1],
+        starts - starts[0],
+        *(jnp.roll(array, -starts[0]) for array in per_entry),
+    )
+
+
+def _on_shard(shard: Shard, *operands: jax.Array, **params: Any) -> Any:
+    *arrays, values, scalars, step, seed = operands
+    variables, grad = arrays[:_VARIABLES], arrays[_VARIABLES:]
+    rows, dim = variables[0].shape[-2:]
+    if "r" in shard.mesh_axes:
+        grad = axes.map_batch_axes(functools.partial(_own_rows, shard, rows), grad, (1,) * 4)
+    if seed.size:  # Kernels hash positions within the shard, so each needs a seed of its own.
+        corner = jnp.array([shard.start("r", rows), shard.start("d", dim)]).astype(seed.dtype)
+        seed ^= jnp.broadcast_to(corner, seed.shape)
+    return update_rows_p.bind(*variables, *grad, values, scalars, step, seed, **params)
+
+
+def _sharding(*avals: Any, **_: Any) -> Axes:
+    rank, second = avals[-2].ndim, Variables(*avals[:_VARIABLES]).second
+    dim = (
+        "." if second.size and second.ndim == rank + 1 else "d"
+    )  # a row-wise rule averages over it
+    variables = [("r" + dim)[: aval.ndim - rank] for aval in avals[:_VARIABLES]]
+    operands = [*variables, *"....", "." + dim, ".", "", "."]
+    return Axes(operands, variables, stays="rd", on_shard=_on_shard)
+
+
 def _native(kernel: Kernel, ctx: mlir.LoweringRuleContext, *operands: Any) -> Any:
     return kernel.emit(ctx, operands, ctx.avals_in, aliases={i: i for i in range(_VARIABLES)})
 
@@ -151,4 +198,5 @@ register_lowerings(
     portable=_portable,
     native=_native,
     supports=lambda param, *_: param.dtype in NATIVE_DTYPES,
+    sharding=_sharding,
 )

@@ -59,8 +59,8 @@ class _Method:
             # Made like the parameter, so that it is sharded as that is.
             sharding = _sharding(param, len(shape := _shape(field, leaf, param)))
             if shape == param.shape:
-                return jnp.full_like(param, field.initial, dtype)
-            return jnp.full(shape, field.initial, dtype, device=sharding)
+                return _tied_to(param, jnp.full_like(param, field.initial, dtype))
+            return _tied_to(param, jnp.full(shape, field.initial, dtype, device=sharding))
 
         trees = {
             field.name: structure.unflatten([initial(field, *leaf) for leaf in leaves])
@@ -167,6 +167,13 @@ def _sharding(param: jax.Array, axes: int) -> Any:
     if not isinstance(sharding, jax.NamedSharding) or not any(sharding.spec):
         return None
     return sharding.update(spec=jax.P(*sharding.spec[:axes]))
+
+
+def _tied_to(param: jax.Array, state: jax.Array) -> jax.Array:
+    """A choice that XLA drops, once it has passed the automatic sharding of `param` through it."""
+    if not _checks.is_traced(param) or not jax.typeof(param).sharding.mesh.auto_axes:
+        return state
+    return jnp.where(True, state, param.sum(range(state.ndim, param.ndim)).astype(state.dtype))
 
 
 def seed_for(variables: Variables, key: jax.Array | None, index: int) -> jax.Array | None:

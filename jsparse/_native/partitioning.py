@@ -1,0 +1,169 @@
+"""Lowers a primitive on a mesh. Left alone, XLA would gather a custom call's operands everywhere.
+
+Explicit mesh axes become manual through `shard_map`, and automatic ones through
+`custom_partitioning`. Each binds the primitive again on a shard, until no axis is left.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, NamedSharding
+
+from jsparse._native import compat
+from jsparse._native.shards import Axes, Call, MeshAxes, mesh_axes
+
+
+def partitioned(
+    primitive: Primitive, rule: Callable[..., Any], axes: Callable[..., Axes]
+) -> Callable[..., Any]:
+    """A lowering rule that applies `rule` on each device. `axes` takes the avals and parameters."""
+
+    def lower(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        avals = [*ctx.avals_in, *ctx.avals_out]
+        mesh = next((a.sharding.mesh for a in avals if a.sharding.mesh.explicit_axes), None)
+        devices = compat.automatic_devices(ctx)
+        if mesh is None and devices == 1:
+            return rule(ctx, *operands, **params)
+        call = Call(primitive, axes(*ctx.avals_in, **params), avals, params)
+        if mesh is not None:
+            return _lower_explicit(ctx, call, mesh, operands)
+        if _can_partition(ctx, call):
+            return _lower_automatic(ctx, call, devices, operands)
+        return rule(ctx, *operands, **params)
+
+    return lower
+
+
+def _lower_explicit(ctx: Any, call: Call, mesh: AbstractMesh, operands: Sequence[Any]) -> Any:
+    shard = call.plan([list(map(mesh_axes, aval.sharding.spec)) for aval in call.avals], mesh.shape)
+    specs = tuple(call.specs(shard))
+
+    def on_mesh(*arrays: jax.Array) -> Any:
+        results = jax.shard_map(
+            functools.partial(call.run, shard),
+            in_specs=specs[: call.arity],
+            out_specs=specs[call.arity :],
+            axis_names=set(mesh.explicit_axes),
+            check_vma=False,
+        )(*jax.sharding.reshard(arrays, specs[: call.arity]))
+        return jax.sharding.reshard(results, tuple(aval.sharding.spec for aval in ctx.avals_out))
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        avals = [compat.plain_aval(a, NamedSharding(mesh, a.sharding.spec)) for a in ctx.avals_in]
+        return mlir.lower_fun(on_mesh)(ctx.replace(avals_in=avals), *operands)
+
+
+def _enclosing_mesh(ctx: Any) -> AbstractMesh | None:
+    """The mesh of the `shard_map` that is being lowered, if any."""
+    context = ctx.module_context.axis_context
+    return context.mesh.abstract_mesh if isinstance(context, mlir.SPMDAxisContext) else None
+
+
+def _automatic_axes(ctx: Any, mesh: AbstractMesh) -> dict[Any, int]:
+    manual = ctx.module_context.axis_context.manual_axes
+    return {name: size for name, size in mesh.shape.items() if name not in manual and size > 1}
+
+
+def _can_partition(ctx: Any, call: Call) -> bool:
+    if ctx.module_context.lowering_parameters.for_export:  # it would need this process's callback
+        return False
+    if not getattr(jax.config, "jax_use_shardy_partitioner", True):  # GSPMD reads no rules
+        return False
+    if all(label is None for labels in call.labels for label in labels):
+        return False
+    # Inside a shard_map, XLA renumbers the devices for each op. Only if one mesh axis is left can a
+    # device tell which shard it has, and which devices have the others.
+    mesh, communicates = _enclosing_mesh(ctx), call.axes.summed or call.axes.on_shard
+    return mesh is None or not communicates or len(_automatic_axes(ctx, mesh)) == 1
+
+
+def _lower_automatic(ctx: Any, call: Call, devices: int, operands: Sequence[Any]) -> Any:
+    enclosing = _enclosing_mesh(ctx)
+    automatic = None if enclosing is None else _automatic_axes(ctx, enclosing)
+
+    def partition(_: Any, operands: Any, results: Any) -> Any:
+        tiles = [compat.tiles(array, devices) for array in (*operands, *results)]
+        mesh, current = _name_tiles(tiles, devices, automatic)
+        shard = call.plan(current, mesh.shape)
+        shardings = tuple(NamedSharding(mesh, spec) for spec in call.specs(shard))
+        run = compat.outside_any_mesh(functools.partial(call.run, shard))
+        return enclosing or mesh, run, shardings[call.arity :], shardings[: call.arity]
+
+    def result_types(*_: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(jax.lax.full(aval.shape, 0, aval.dtype) for aval in ctx.avals_out)
+
+    function = custom_partitioning(result_types)
+    function.def_partition(partition, decode_shardings=False, sharding_rule=_sharding_rule(call))
+    return compat.lower_custom_partitioning(function, ctx, devices, operands)
+
+
+def _sharding_rule(call: Call) -> SdyShardingRule:
+    """Tells XLA how shardings propagate from one operand or result to the others."""
+    whole: list[str] = []
+
+    def factor(label: Any) -> str:
+        if label is None:
+            whole.append(f"whole{len(whole)}")
+            return whole[-1]
+        return label if isinstance(label, str) else f"batch{-label}"
+
+    mappings = tuple(ArrayMapping(*map(factor, labels)) for labels in call.labels)
+    return SdyShardingRule(
+        mappings[: call.arity], mappings[call.arity :], need_replication_factors=tuple(whole)
+    )
+
+
+def _factorizations(count: int) -> Iterator[tuple[int, ...]]:
+    """The prime factors of `count`, in every order."""
+    if count == 1:
+        yield ()
+    primes: list[int] = []
+    for factor in range(2, count + 1):
+        if count % factor == 0 and all(factor % prime for prime in primes):
+            primes.append(factor)
+            yield from ((factor, *rest) for rest in _factorizations(count // factor))
+
+
+def _name_tiles(
+    tiles: Sequence[np.ndarray], devices: int, known: dict[Any, int] | None
+) -> tuple[AbstractMesh, list[list[MeshAxes]]]:
+    """A mesh, and for each axis of each array the mesh axes that cut it as `tiles` says.
+
+    The user's mesh may be unknown here, but one with an axis per prime factor can express all that
+    theirs can. An axis that is cut in some other way counts as whole.
+    """
+    meshes = (
+        [known]
+        if known
+        else (
+            {f"axis{i}": size for i, size in enumerate(sizes)} for sizes in _factorizations(devices)
+        )
+    )
+
+    def named(sizes: dict[Any, int]) -> tuple[int, dict[Any, int], list[list[Any]]]:
+        cuts = [[_cut(axis, sizes) for axis in array] for array in tiles]
+        return sum(cut is None for cut in itertools.chain(*cuts)), sizes, cuts
+
+    _, sizes, cuts = min(map(named, meshes), key=lambda candidate: candidate[0])
+    mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
+    return mesh, [[cut or () for cut in array] for array in cuts]
+
+
+def _cut(tile: np.ndarray, sizes: dict[Any, int]) -> MeshAxes | None:
+    """The mesh axes, major first, along which each device's position is its `tile`, if any."""
+    positions = dict(
+        zip(sizes, np.indices(tuple(sizes.values())).reshape(len(sizes), -1), strict=True)
+    )
+    steps = {name: tile[np.argmax(position)] for name, position in positions.items()}
+    cut = tuple(sorted((name for name in sizes if steps[name]), key=lambda name: -steps[name]))
+    expected = np.zeros_like(tile)
+    for name in cut:
+        expected = expected * sizes[name] + positions[name]
+    return cut if np.array_equal(expected, tile) else None

@@ -1,0 +1,80 @@
+"""partition_rows: cuts a matrix into parts of one shape, for a device each."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jsparse import _checks
+from jsparse._formats import orders, slots
+from jsparse._formats.pattern import DynamicPattern
+from jsparse._formats.slots import Matrix
+from jsparse._ops.arguments import check_sparse
+from jsparse._primitives.axes import replicated
+from jsparse._primitives.index import Index
+
+
+def partition_rows(A: Matrix, num_parts: int) -> tuple[Matrix, np.ndarray]:
+    """Cuts `A` into runs of rows with about as many entries each, to shard among devices.
+
+    No part exceeds an equal share by more than the longest row. Each is padded, with empty rows to
+    the height of the tallest, and to the capacity of the fullest.
+
+    Args:
+      A: a `CSR` or a `BSR`. Its pattern must be concrete; its values may be traced.
+      num_parts: usually the number of devices.
+
+    Returns:
+      `parts`, a stack of dynamic matrices: each of its leaves has a leading axis of `num_parts`, to
+      shard and to `vmap` over. And `positions` [rows of A]: where each row is among the parts'
+      rows, when those are laid end to end.
+
+    Example:
+      >>> A = jsparse.CSR.from_dense(jnp.array([[1.0, 2.0], [3.0, 0.0], [0.0, 4.0]]))
+      >>> parts, positions = jsparse.partition_rows(A, 2)
+      >>> y = jax.vmap(lambda part: part @ jnp.ones(2))(parts)
+      >>> print(y.ravel(), y.ravel()[positions])
+      [3. 0. 3. 4.] [3. 3. 4.]
+    """
+    op = "partition_rows"
+    check_sparse(op, "A", A)
+    num_parts = _checks.as_size(op, "num_parts", num_parts, minimum=1)
+    values, (indptr, indices) = A._checked_values(op), A.pattern._rows(op)
+    if _checks.is_traced(indptr, indices):
+        raise TypeError(
+            f"{op}: the pattern sets the parts' shapes, but it is traced. Cut the matrix outside jit."
+        )
+    (live,) = np.nonzero(indices >= 0)
+    indptr = np.searchsorted(live, indptr)
+    cuts = _balanced_cuts(indptr, num_parts)
+    heights, block_shape = np.diff(cuts), A.pattern.block_shape
+    height, capacity = int(heights.max()), max(int(np.diff(indptr[cuts]).max()), 1)
+
+    sources, parts = np.full((num_parts, capacity), -1, np.int32), []
+    for source, (start, stop) in zip(sources, itertools.pairwise(cuts), strict=True):
+        own = np.pad(indptr[start : stop + 1] - indptr[start], (0, height - stop + start), "edge")
+        source[: own[-1]] = live[indptr[start] : indptr[stop]]
+        columns = np.where(source < 0, -1, indices[source])
+        parts.append(orders.with_column_order(own.astype(np.int32), columns, A.pattern._grid[1]))
+    index = Index(*(jnp.asarray(np.stack(arrays)) for arrays in zip(*parts, strict=True)))
+    pattern = DynamicPattern(index, (height * block_shape[0], A.shape[1]), block_shape)
+
+    def part_values(source: jax.Array) -> jax.Array:
+        return slots.keep(source >= 0, replicated(values)[source])
+
+    shifts = (np.arange(num_parts) * height - cuts[:-1]) * block_shape[0]
+    positions = np.arange(A.shape[0]) + np.repeat(shifts, heights * block_shape[0])
+    return A._unchecked(jax.vmap(part_values)(sources), pattern), positions
+
+
+def _balanced_cuts(indptr: np.ndarray, count: int) -> np.ndarray:
+    """The rows at which parts start, and the last one's end: those nearest to equal shares."""
+    rows, steps = len(indptr) - 1, np.arange(count + 1)
+    shares = indptr[-1] * steps / count
+    above = indptr[np.searchsorted(indptr, shares)]
+    below = indptr[np.searchsorted(indptr, shares, "right") - 1]
+    nearest = np.where(shares - below <= above - shares, below, above)
+    # Empty rows may go to either side of a cut, so they even out the heights.
+    first, last = np.searchsorted(indptr, nearest), np.searchsorted(indptr, nearest, "right") - 1
+    return np.clip(rows * steps // count, first, last)
