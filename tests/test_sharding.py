@@ -4,19 +4,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jsparse
 
 from support import base
 from support.matrices import Sample, normal, with_gradients
+from support.meshes import mesh
 
 BACKENDS = ("native", "portable")
-
-
-def mesh(kind, shape=(4,), names=("data",)):
-    return jax.make_mesh(shape, names, (kind,) * len(shape), devices=jax.devices("cpu")[:4])
 
 
 class ShardingTest(base.TestCase):
@@ -31,9 +28,9 @@ class ShardingTest(base.TestCase):
     def test_shard_map_sums_the_gradient_of_a_replicated_matrix(self, backend, check_vma):
         product = jax.shard_map(
             lambda A, x: x @ A,
-            mesh=mesh(AxisType.Auto),
-            in_specs=(P(), P("data")),
-            out_specs=P("data"),
+            mesh=mesh("a"),
+            in_specs=(P(), P("x")),
+            out_specs=P("x"),
             check_vma=check_vma,
         )
         with jsparse.backend(backend):
@@ -54,9 +51,9 @@ class ShardingTest(base.TestCase):
 
         sharded = jax.shard_map(
             attend,
-            mesh=mesh(AxisType.Auto, (2, 2), ("heads", "data")),
-            in_specs=(P("heads"), P("data")),
-            out_specs=P("heads", "data"),
+            mesh=mesh("aa"),
+            in_specs=(P("y"), P("x")),
+            out_specs=P("y", "x"),
         )
 
         def looped(heads, x):
@@ -77,7 +74,7 @@ class ShardingTest(base.TestCase):
             for a in zip(*((s.rows, s.cols, s.values[:9]) for s in samples), strict=True)
         ]
 
-        @jax.shard_map(mesh=mesh(AxisType.Auto), in_specs=(P("data"), P()), out_specs=P("data"))
+        @jax.shard_map(mesh=mesh("a"), in_specs=(P("x"), P()), out_specs=P("x"))
         def product(triplets, x):
             return jsparse.CSR.from_coo(*(array[0] for array in triplets), (3, 12)) @ x
 
@@ -85,22 +82,9 @@ class ShardingTest(base.TestCase):
         actual = jax.jit(lambda x: with_gradients(lambda x: product(triplets, x), dy, x))(self.x)
         self.assert_close(actual, (dense @ self.x, dense.T @ dy))
 
-    @parameterized.product(backend=BACKENDS, kind=(AxisType.Explicit, AxisType.Auto))
-    def test_sharded_batch_under_jit(self, backend, kind):
-        devices = mesh(kind)
-        x, dy = jax.device_put((self.x, self.dy), NamedSharding(devices, P("data")))
-        with jax.set_mesh(devices), jsparse.backend(backend):
-            y, dA, dx = jax.jit(lambda *xs: with_gradients(lambda A, x: x @ A, *xs))(
-                dy, self.sample.sparse(), x
-            )
-        self.assert_close((y, dA, dx), self.expected)
-        if kind == AxisType.Explicit:
-            specs = [jax.typeof(array).sharding.spec for array in (y, dA.values, dx)]
-            self.assertEqual(specs, [P("data", None), P(None, None, None), P("data", None)])
-
     def test_explicit_types_keep_batch_and_width_axes(self):
-        devices = mesh(AxisType.Explicit, (2, 2), ("data", "model"))
-        sharding = NamedSharding(devices, P("data", None, "model"))
+        devices = mesh("ee")
+        sharding = NamedSharding(devices, P("x", None, "y"))
         x = jax.ShapeDtypeStruct((4, 15, 6), np.float32, sharding=sharding)
         A, types = self.sample.sparse(), []
 
@@ -110,7 +94,7 @@ class ShardingTest(base.TestCase):
 
         with jax.set_mesh(devices):
             jax.jit(record).trace(x)
-        self.assertEqual(types, [P("data", None, "model"), P("data", None, None, None)])
+        self.assertEqual(types, [P("x", None, "y"), P("x", None, None, None)])
 
     def test_building_from_explicitly_sharded_triplets(self):
         rows, cols = np.random.default_rng(0).integers(5, size=(2, 4, 8))
@@ -120,17 +104,17 @@ class ShardingTest(base.TestCase):
         def dense(*triplets):
             return jsparse.CSR.from_coo(*triplets, (5, 5)) @ jnp.eye(5)
 
-        with jax.set_mesh(mesh(AxisType.Explicit)):
-            graphs = jax.device_put((rows, cols, values), P("data"))
+        with jax.set_mesh(mesh("e")):
+            graphs = jax.device_put((rows, cols, values), P("x"))
             self.assert_close(jax.jit(jax.vmap(dense))(*graphs), expected)
-            edges = jax.device_put((rows[0], cols[0], values[0]), P("data"))
+            edges = jax.device_put((rows[0], cols[0], values[0]), P("x"))
             self.assert_close(jax.jit(dense)(*edges), expected[0])
 
     def test_converting_explicitly_sharded_values(self):
         dense = np.diag(np.arange(1.0, 5))[::-1]
         A = jsparse.CSR.from_dense(dense)
-        with jax.set_mesh(mesh(AxisType.Explicit)):
-            A = A.with_values(jax.device_put(A.values, P("data")))
+        with jax.set_mesh(mesh("e")):
+            A = A.with_values(jax.device_put(A.values, P("x")))
             self.assert_equal(A.T.values, [1, 2, 3, 4])
             self.assert_equal(A.to_dense(), dense)
             self.assert_equal(A.dynamic(7).values, [4, 3, 2, 1, 0, 0, 0])

@@ -248,7 +248,7 @@ class SparseMatrix:
         if isinstance(pattern, StaticPattern) and pattern._entries == pattern.capacity:
             return values
         live = jnp.expand_dims(pattern.indices >= 0, range(1, values.ndim))
-        return jnp.where(live, values, jnp.zeros_like(values))
+        return jnp.where(live, values, jnp.zeros((), values.dtype))
 
     def _map(self, new_values: Callable[[Self], jax.Array]) -> Self:
         """Changes the values element by element, leaving a transpose lazy."""

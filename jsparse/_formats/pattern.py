@@ -14,6 +14,7 @@ from jsparse import _checks
 from jsparse._formats import orders, validation
 from jsparse._formats.validation import Shape
 from jsparse._native import compat
+from jsparse._primitives.axes import replicated
 from jsparse._primitives.index import Index
 from jsparse._primitives.stencil import StencilRuns, find_stencil_runs
 
@@ -278,7 +279,7 @@ class DynamicPattern(Pattern):
                 f"{op}: the pattern's indices are {self.indices.dtype}, not int32. Did a cast or "
                 "an optimizer reach them? Take patterns out of the tree first, with jsparse.split."
             )
-        return Index(*map(jnp.asarray, self._leaves))
+        return Index(*(replicated(jnp.asarray(leaf)) for leaf in self._leaves))
 
     def _rows(self, op: str) -> tuple[Any, Any]:
         index = self._index(op)

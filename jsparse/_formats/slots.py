@@ -12,6 +12,7 @@ from jsparse._formats.compressed import CSR
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.pattern import DynamicPattern, Pattern, StaticPattern
 from jsparse._formats.validation import Shape
+from jsparse._primitives.axes import reordered
 from jsparse._primitives.group import group
 from jsparse._primitives.index import Index
 
@@ -25,7 +26,7 @@ def per_slot(array: Any, values: Any) -> jax.Array:
 
 def keep(mask: Any, values: jax.Array) -> jax.Array:
     """`values` in the slots of `mask`, and zeros in the others, whatever those held."""
-    return jnp.where(per_slot(mask, values), values, jnp.zeros_like(values))
+    return jnp.where(per_slot(mask, values), values, jnp.zeros((), values.dtype))
 
 
 def as_values(blocks: jax.Array) -> jax.Array:
@@ -102,5 +103,5 @@ def rearranged(
         column_indptr, by_column = group(cols[order], shape[1] // block[1])
         index = Index(indptr, cols[order], column_indptr, rows[order[by_column]], by_column)
         pattern = DynamicPattern(index, shape, block)
-    values = keep(pattern.indices >= 0, values.at[order].get(unique_indices=True))
+    values = keep(pattern.indices >= 0, reordered(values, order, unique_indices=True))
     return like._unchecked(values, pattern), order

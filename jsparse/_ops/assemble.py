@@ -13,6 +13,7 @@ from jsparse._formats import slots, validation
 from jsparse._formats.pattern import Pattern
 from jsparse._formats.slots import Matrix
 from jsparse._ops.arguments import as_dense, check_pattern, check_sparse
+from jsparse._primitives.axes import out_sharding, reshaped
 
 
 def values_at(dense: Any, pattern: Pattern) -> jax.Array:
@@ -41,7 +42,8 @@ def values_at(dense: Any, pattern: Pattern) -> jax.Array:
     (rows, cols), grid, block = pattern._coordinates(op), pattern._grid, pattern.block_shape
     if dense.size == 0:
         return slots.as_values(jnp.zeros((pattern.capacity, *block), dense.dtype))
-    blocks = dense.reshape(grid[0], block[0], grid[1], block[1])[rows, :, cols]
+    tiled = reshaped(dense, (grid[0], block[0], grid[1], block[1]), ())
+    blocks = tiled.at[rows, :, cols].get(out_sharding=out_sharding(dense, ()))
     return slots.as_values(slots.keep(cols >= 0, blocks))  # padding has read the last block
 
 

@@ -12,6 +12,7 @@ from jsparse import _checks
 from jsparse._formats.compressed import CSR
 from jsparse._formats.pattern import Pattern
 from jsparse._ops.arguments import as_dense
+from jsparse._primitives.axes import reshaped, specs_of
 
 
 @jax.tree_util.register_static
@@ -141,5 +142,9 @@ def _multiply(pattern: Pattern, dense: jax.Array, axis: int, *, transpose: bool)
     before, after = dense.shape[:axis], dense.shape[axis + 1 :]
     if not after:
         return dense @ matrix.T
-    stacked = dense.reshape(*before, dense.shape[axis], math.prod(after))
-    return (matrix @ stacked).reshape(*before, matrix.shape[0], *after)
+    if any(specs_of(dense)[axis + 2 :]):  # merging the last axes would lose their sharding
+        return jnp.moveaxis(jnp.moveaxis(dense, axis, -1) @ matrix.T, -1, axis)
+    specs = specs_of(dense)
+    stacked = reshaped(dense, (*before, dense.shape[axis], math.prod(after)), specs[: axis + 2])
+    shape = (*before, matrix.shape[0], *after)
+    return reshaped(matrix @ stacked, shape, (*specs[:axis], None, *specs[axis + 1 :]))

@@ -70,6 +70,12 @@ def reshaped(array: jax.Array, shape: Sequence[Any], specs: Sequence[Any]) -> ja
     return array.reshape(shape, out_sharding=out_sharding(array, specs))
 
 
+def reordered(array: jax.Array, order: Any, **options: Any) -> jax.Array:
+    """`array[order]`. If that leaves its length as it is, it stays sharded as it is."""
+    specs = None if len(order) == len(array) else (None, *specs_of(array)[1:])
+    return array.at[order].get(out_sharding=out_sharding(array, specs), **options)
+
+
 def sharded_like(array: jax.Array, like: Any) -> jax.Array:
     """`array` with the explicit sharding of `like`, which has its shape."""
     if specs_of(array) == specs_of(like):
@@ -140,13 +146,27 @@ def lead_with_mapped_axis(
     ]
 
 
+def _with_one_leading_spec(arrays: Sequence[Any]) -> list[Any]:
+    """If any array's first axis is sharded explicitly, shards them all so, as `vmap` requires."""
+    like = next((array for array in arrays if specs_of(array)[0] is not None), None)
+    if like is None:
+        return list(arrays)
+    spec = specs_of(like)[0]
+    return [
+        jax.sharding.reshard(array, out_sharding(like, (spec, *specs_of(array)[1:])))
+        for array in arrays
+    ]
+
+
 def map_all(operands: Sequence[Any], mapped: Sequence[int | None]) -> list[Any]:
     """Makes `vmap`'s axis the first of every operand, for kernels that do not broadcast."""
     size = next(x.shape[axis] for x, axis in zip(operands, mapped, strict=True) if axis is not None)
-    return [
-        jax.lax.broadcast(operand, (size,)) if axis is None else jnp.moveaxis(operand, axis, 0)
-        for operand, axis in zip(operands, mapped, strict=True)
-    ]
+    return _with_one_leading_spec(
+        [
+            jax.lax.broadcast(operand, (size,)) if axis is None else jnp.moveaxis(operand, axis, 0)
+            for operand, axis in zip(operands, mapped, strict=True)
+        ]
+    )
 
 
 def shared_axes(shape: Sequence[int], full: Sequence[int]) -> tuple[int, ...]:
@@ -183,4 +203,8 @@ def map_batch_axes(
         is_mapped = own == rank and operand.shape[0] == size
         inner.append(operand[0] if own == rank and not is_mapped else operand)
         in_axes.append(0 if is_mapped else None)
+    alike = iter(
+        _with_one_leading_spec([x for x, axis in zip(inner, in_axes, strict=True) if axis == 0])
+    )
+    inner = [x if axis is None else next(alike) for x, axis in zip(inner, in_axes, strict=True)]
     return jax.vmap(lambda *xs: map_batch_axes(function, xs, core_ranks), tuple(in_axes))(*inner)

@@ -41,7 +41,7 @@ def _capacity(size: int, rows: int) -> int:
 
 
 def _abstract_eval(ids: Any, offsets: Any, *, rows: int, has: Any, **_: Any) -> list[Any]:
-    batch, size = axes.broadcast_batch("distinct", [ids, offsets], (1, 1)), ids.shape[-1]
+    *batch, (size, _spec) = axes.axes_of(ids)
     capacity = _capacity(size, rows)
     return [
         axes.result_aval([ids, offsets], [*batch, axes.Axis(length)], ids.dtype)

@@ -110,18 +110,13 @@ def _unless_empty(array: jax.Array) -> jax.Array | None:
 
 
 def _abstract_eval(*avals: Any, **_: Any) -> list[Any]:
-    rank = avals[-2].ndim
-    batch = axes.broadcast_batch("step", avals, [aval.ndim - rank for aval in avals])
-    return [
-        axes.result_aval(avals, batch + axes.axes_of(aval)[rank:], aval.dtype)
-        for aval in avals[:_VARIABLES]
-    ]
+    return [axes.result_aval(avals, axes.axes_of(a), a.dtype) for a in avals[:_VARIABLES]]
 
 
 def _plain(*operands: jax.Array) -> list[jax.Array]:
     *arrays, scalars, step, seed = operands
     if step.ndim:
-        return jax.vmap(_plain)(*operands)
+        return axes.map_batch_axes(_plain, operands, [x.ndim - step.ndim for x in operands])
     old, grad = arrays[:_VARIABLES], RowGradient(*arrays[_VARIABLES:])
     variables = Variables._make(map(_unless_empty, old))
     coefficients = Coefficients(*scalars[:-1])

@@ -13,6 +13,7 @@ from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.pattern import Pattern
 from jsparse._formats.row_sparse import RowSparse
 from jsparse._primitives import rounding, rule
+from jsparse._primitives.axes import out_sharding, specs_of
 from jsparse._primitives.products import accumulator_dtype
 from jsparse._primitives.rule import Coefficients, Variables
 from jsparse._primitives.update_rows import update_rows
@@ -45,7 +46,11 @@ def row_axes(leaf: Any, array: jax.Array) -> int:
 def live_slots(matrix: SparseMatrix) -> jax.Array:
     """Which slots are not padding, along the leading axes of the values."""
     values = matrix.values
-    return jnp.broadcast_to(matrix.pattern.indices >= 0, values.shape[: row_axes(matrix, values)])
+    count = row_axes(matrix, values)
+    sharding = out_sharding(values, specs_of(values)[:count])
+    return jnp.broadcast_to(
+        matrix.pattern.indices >= 0, values.shape[:count], out_sharding=sharding
+    )
 
 
 def as_gradient(where: str, leaf: Any, param: jax.Array, grad: Any) -> jax.Array | RowSparse:

@@ -12,6 +12,7 @@ from jsparse import _checks
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.slots import per_slot
 from jsparse._ops.arguments import as_dense
+from jsparse._primitives.axes import reordered, sharded_like
 from jsparse.pruning._owners import Owner, is_leaf, owners
 
 
@@ -45,12 +46,14 @@ def _remap(op: str, slots: Any, source: Any, fill: Any) -> jax.Array:
         hint = "Pass the source that was returned with this matrix."
         _checks.check_range(op, "source", source, len(slots), hint, low=-1)
     source = _checks.pad_out_of_range(source, len(slots))
-    moved = slots[jnp.maximum(source, 0)]
+    moved = reordered(slots, jnp.maximum(source, 0))
     if fill.shape not in ((), moved.shape):
         raise ValueError(
             f"{op}: fill must be a scalar or of shape {moved.shape}, got {fill.shape}."
         )
-    return jnp.where(per_slot(source >= 0, moved), moved, fill.astype(slots.dtype))
+    is_kept = jnp.broadcast_to(per_slot(source >= 0, moved), moved.shape)
+    fill = jnp.broadcast_to(fill.astype(slots.dtype), moved.shape)
+    return jnp.where(sharded_like(is_kept, moved), moved, sharded_like(fill, moved))
 
 
 def remap_state(state: Any, sources: Any, params: Any, *, fill: Any = None) -> Any:

@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jsparse._primitives.axes import replicated
 from jsparse._primitives.loops import loop
 
 TILE_ELEMENTS = 2**20
@@ -190,7 +191,7 @@ def largest(scores: GridScores, rows: int, allowed: jax.Array, k: jax.Array) -> 
 
 
 def taken_from(array: jax.Array) -> Scores:
-    return functools.partial(jnp.take, array, axis=0, mode="clip")
+    return functools.partial(jnp.take, replicated(array), axis=0, mode="clip")
 
 
 def largest_in_list(scores: Scores, allowed: jax.Array, k: jax.Array) -> jax.Array:
