@@ -8,10 +8,12 @@ from jsparse._formats.trees import merge, split
 from jsparse._interop import disabled_export_checks, products_saveable
 from jsparse._native.backends import backend
 from jsparse._ops.assemble import concatenate, split_matrix, values_at
+from jsparse._ops.edges import outer_sum, sort_edges
 from jsparse._ops.embeddings import embedding_bag, gather_rows
 from jsparse._ops.partition import partition_rows
 from jsparse._ops.projection import SparseProjection
 from jsparse._ops.sddmm import sddmm
+from jsparse._ops.softmax import softmax
 from jsparse._ops.spmm import spmm
 from jsparse._ops.weights import gate, l2_normalize
 from jsparse._spy import spy
@@ -35,10 +37,13 @@ __all__ = [
     "layouts",
     "merge",
     "optim",
+    "outer_sum",
     "partition_rows",
     "products_saveable",
     "pruning",
     "sddmm",
+    "softmax",
+    "sort_edges",
     "split",
     "split_matrix",
     "spmm",

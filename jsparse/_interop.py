@@ -11,6 +11,7 @@ from jsparse._formats.compressed import BSR, CSR
 from jsparse._formats.pattern import DynamicPattern, StaticPattern
 from jsparse._formats.row_sparse import RowSparse
 from jsparse._native import libraries
+from jsparse._primitives.pool import pool_p
 from jsparse._primitives.products import sddmm_p, spmm_p
 
 
@@ -22,7 +23,7 @@ def products_saveable(primitive: Any, *_: Any, **__: Any) -> bool:
       >>> both = policies.save_from_both_policies(policies.dots_saveable, jsparse.products_saveable)
       >>> layer = jax.checkpoint(lambda W, x: jnp.tanh(x @ W), policy=both)
     """
-    return primitive in (spmm_p, sddmm_p)
+    return primitive in (spmm_p, sddmm_p, pool_p)
 
 
 def disabled_export_checks() -> list[jax.export.DisabledSafetyCheck]:

@@ -1,7 +1,6 @@
 """Products outside `shard_map`, on four host devices: values, collectives and kernels' shapes."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -125,13 +124,10 @@ class ProductTest(base.TestCase):
         for kind, shape in ((AxisType.Explicit, "1x6x15"), (AxisType.Auto, "4x6x15")):
             sharding = NamedSharding(AbstractMesh((4,), ("x",), (kind,)), P("x"))
             x = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=sharding)
-            text = jax.jit(lambda x: x @ A).trace(x).lower(lowering_platforms=("cpu",)).as_text()
-            check = jax.export.DisabledSafetyCheck.custom_call
-            allowed = [
-                check(target) for target in set(re.findall(r"custom_call @(jsparse\w+)", text))
-            ]
             exported = jax.export.export(
-                jax.jit(lambda x: x @ A), platforms=["cpu"], disabled_checks=allowed
+                jax.jit(lambda x: x @ A),
+                platforms=["cpu"],
+                disabled_checks=jsparse.disabled_export_checks(),
             )(x)
             self.assertRegex(exported.mlir_module(), rf"@jsparse\w+spmm.*-> tensor<{shape}xf32>")
             x = put(X, mesh(kind.name[0].lower()), "x")

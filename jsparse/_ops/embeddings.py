@@ -152,7 +152,7 @@ def _largest(table: jax.Array, ids: jax.Array, offsets: Any, weights: Any) -> ja
     even = offsets is None and ids.ndim > 1 and ids.size != 0
     flat, offsets, weights = given_bags.flatten(ids, offsets, weights)
     factors = jnp.ones_like(flat, table.dtype) if weights is None else weights
-    pooled, slots = row_max(table, flat, offsets, factors, even)
+    pooled, slots = row_max(table, flat, offsets, factors, even=even)
     if weights is not None:
         pooled *= bags.take_elements(axes.replicated(factors), slots)
     bag_spec, dim_spec = axes.specs_of(pooled)

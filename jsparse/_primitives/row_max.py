@@ -24,14 +24,25 @@ _CORE_RANKS = (1, 1, 3, 2)
 
 
 def row_max(
-    table: jax.Array, ids: jax.Array, offsets: jax.Array, weights: jax.Array, even: bool = False
+    table: jax.Array,
+    ids: jax.Array,
+    offsets: jax.Array,
+    weights: jax.Array,
+    *,
+    smallest: bool = False,
+    even: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """The unweighted elements and their slots, each [bags, dim]. Only `table` has a derivative.
 
     `even` says that the bags share the ids equally, so that they can be sharded as those are.
     """
+    # Negation does not reverse the order of integers, so the portable lowering inverts their bits.
+    inverted = smallest and not jnp.issubdtype(table.dtype, jnp.floating)
+    weights = -weights if smallest and not inverted else weights
     operands = axes.vary_together(offsets, ids, weights[:, None, None], table)
-    elements, slots = row_max_p.bind(*operands, even=even, backend=current_backend())
+    elements, slots = row_max_p.bind(
+        *operands, inverted=inverted, even=even, backend=current_backend()
+    )
     return elements, slots
 
 
@@ -80,11 +91,12 @@ def _batch(operands: Any, mapped: Any, **params: Any) -> tuple[Any, tuple[int, i
 
 
 def _best_of_shards(
-    elements: jax.Array, slots: jax.Array, weights: jax.Array, mesh_axes: Any
+    elements: jax.Array, slots: jax.Array, weights: jax.Array, mesh_axes: Any, inverted: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Settles among the shards of a table's rows, by the rule that each has applied to its own."""
     wide, last = products.accumulator_dtype(elements.dtype), _checks.INT32_MAX
     terms = weights[:, 0, 0][slots].astype(wide) * elements.astype(wide)
+    terms = ~terms if inverted else terms
     is_number, is_nan = (slots >= 0) & ~jnp.isnan(terms), (slots >= 0) & jnp.isnan(terms)
     best = jax.lax.pmax(jnp.where(is_number, terms, _lowest(wide)), mesh_axes)
     candidates = jnp.where(jnp.stack([is_nan, is_number & (terms == best)]), slots[None], last)
@@ -99,7 +111,9 @@ def _on_shard(shard: Shard, offsets: Any, ids: Any, weights: Any, table: Any, **
     ids = shard.local("r", table.shape[-2], ids)
     elements, slots = row_max_p.bind(offsets, ids, weights, table, **params)
     if "r" in shard.mesh_axes:
-        settle = functools.partial(_best_of_shards, mesh_axes=shard.mesh_axes["r"])
+        settle = functools.partial(
+            _best_of_shards, mesh_axes=shard.mesh_axes["r"], inverted=params["inverted"]
+        )
         elements, slots = axes.map_batch_axes(settle, (elements, slots, weights), (2, 2, 3))
     return elements, jnp.where(slots < 0, -1, slots + shard.start("b", ids.shape[-1]))
 
@@ -114,7 +128,7 @@ def _lowest(dtype: Any) -> Any:
 
 
 def _portable_single(
-    offsets: jax.Array, ids: jax.Array, weights: jax.Array, table: jax.Array
+    offsets: jax.Array, ids: jax.Array, weights: jax.Array, table: jax.Array, *, inverted: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Two passes over chunks of slots: one finds the largest values, and one where they are."""
     (size,), (rows, dim), count = ids.shape, table.shape, len(offsets) - 1
@@ -127,7 +141,8 @@ def _portable_single(
     drop: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 
     def terms(ids: jax.Array, weights: jax.Array) -> jax.Array:
-        return weights.astype(wide) * chunks.take_blocks(table, ids).astype(wide)
+        weighted = weights.astype(wide) * chunks.take_blocks(table, ids).astype(wide)
+        return ~weighted if inverted else weighted
 
     def raise_best(best: jax.Array, owners: Any, ids: Any, weights: Any, _: Any) -> Any:
         return best.at[owners].max(terms(ids, weights), **drop), None
@@ -147,8 +162,8 @@ def _portable_single(
     return jnp.where(found, elements, jnp.zeros_like(elements)), jnp.where(found, slots, -1)
 
 
-def _portable(*operands: jax.Array, **_: Any) -> Any:
-    return axes.map_batch_axes(_portable_single, operands, _CORE_RANKS)
+def _portable(*operands: jax.Array, even: bool, **params: Any) -> Any:
+    return axes.map_batch_axes(functools.partial(_portable_single, **params), operands, _CORE_RANKS)
 
 
 def _native(kernel: Kernel, ctx: mlir.LoweringRuleContext, *operands: Any, **_: Any) -> Any:
