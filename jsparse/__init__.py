@@ -9,6 +9,7 @@ from jsparse._formats.trees import merge, split
 from jsparse._interop import disabled_export_checks, products_saveable
 from jsparse._native.backends import backend
 from jsparse._ops.assemble import concatenate, split_matrix, values_at
+from jsparse._ops.attention import attention
 from jsparse._ops.edges import outer_sum, sort_edges
 from jsparse._ops.embeddings import embedding_bag, gather_rows
 from jsparse._ops.partition import partition_rows
@@ -28,6 +29,7 @@ __all__ = [
     "RowSparse",
     "SparseProjection",
     "TTEmbedding",
+    "attention",
     "backend",
     "concatenate",
     "disabled_export_checks",
