@@ -13,6 +13,7 @@ from jsparse._formats import bags as given_bags
 from jsparse._formats import hot_ids, tt_cores
 from jsparse._formats.hot_ids import HotIds
 from jsparse._primitives import bags, tensor_train
+from jsparse._primitives.axes import replicated
 from jsparse._primitives.distinct import distinct
 from jsparse._primitives.products import accumulator_dtype
 
@@ -21,11 +22,11 @@ _jit = functools.partial(jax.jit, inline=True)
 
 def _wide_cores(table: Any) -> tensor_train.Cores:
     """Half precision is rounded once, in the finished rows."""
-    return [core.astype(accumulator_dtype(table.dtype)) for core in table.cores]
+    return [replicated(core).astype(accumulator_dtype(table.dtype)) for core in table.cores]
 
 
 def _flatten(ids: jax.Array, offsets: jax.Array | None) -> given_bags.Bags:
-    return given_bags.flatten(ids.ravel(), offsets, None)
+    return given_bags.flatten(replicated(ids).ravel(), offsets, None)
 
 
 @_jit

@@ -17,11 +17,11 @@ class Axes(NamedTuple):
     """A primitive's axes, in the manner of `einsum`: for a matrix product, "ik", "kj" and "ij".
 
     Attributes:
-      operands: for each, a character per core axis. Axes with the same letter are cut alike, and
-        one with "." is kept whole. Any axes before these are batch axes, which broadcast, and can
-        be cut too.
-      results: likewise. One that lacks a letter must be the same on each of that letter's shards.
-      summed: the letters and batch positions over whose shards the results are added up.
+      operands: for each, a character per core axis. Axes with the same letter are cut into as
+        many pieces, whatever their sizes. One with ".", or of size 1, is kept whole. Any axes before
+        these are batch axes, which broadcast, and can be cut too.
+      results: likewise. One that lacks a letter is the same on all its shards, unless it is summed.
+      summed: letters and batch positions. A result that lacks one is added up over its shards.
       stays: letters that keep a mesh axis which others want too. Those others are gathered.
       on_shard: `on_shard(shard, *operands, **params)` stands in for the primitive on each `Shard`,
         if that takes more than binding it there.
@@ -107,10 +107,14 @@ class Call:
         else:
             results = self.primitive.bind(*operands, **self.params)
         results = results if self.primitive.multiple_results else [results]
-        if names := [name for label in self.axes.summed for name in shard.mesh_axes.get(label, ())]:
-            results = jax.lax.psum([_widened(result) for result in results], tuple(names))
-        avals = self.avals[self.arity :]
-        return tuple(result.astype(aval.dtype) for result, aval in zip(results, avals, strict=True))
+
+        def finished(result: jax.Array, labels: Sequence[Label], aval: Any) -> jax.Array:
+            summed = [label for label in self.axes.summed if label not in labels]
+            if names := tuple(name for label in summed for name in shard.mesh_axes.get(label, ())):
+                result = jax.lax.psum(_widened(result), names)
+            return result.astype(aval.dtype)
+
+        return tuple(map(finished, results, self.labels[self.arity :], self.avals[self.arity :]))
 
 
 def _widened(array: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ from jsparse._formats import bags as given_bags
 from jsparse._formats import tt_rows
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.tensor_train import TTEmbedding
+from jsparse._native.shards import mesh_axes
 from jsparse._ops.arguments import as_dense
 from jsparse._ops.sparse_rows import dense_rows
 from jsparse._primitives import axes, bags
@@ -59,14 +60,10 @@ def embedding_bag(
         raise ValueError(f"{op}: ids is a scalar, but its last axis is a bag. Use ids[..., None].")
     if weights is not None:
         weights = given_bags.as_weights(op, weights, ids)
-    if isinstance(table, SparseMatrix):
-        row_ids, ids = _distinct_ids(ids, table.shape[0])
-        table = dense_rows(op, table, row_ids)
-    elif isinstance(table, TTEmbedding):
-        table, ids = tt_rows.distinct_rows(table, ids, offsets)
-    if mode == "max" and any(jnp.iscomplexobj(x) for x in (table, weights) if x is not None):
-        raise TypeError(f"{op}: complex numbers have no maximum. Use mode='sum' or 'mean'.")
-    return _pool(table, ids, offsets, weights, mode=mode)
+    is_data_parallel = offsets is None and any(axes.specs_of(ids)[:-1]) and not _is_sharded(table)
+    return (_look_up_per_shard if is_data_parallel else _look_up)(
+        table, ids, offsets, weights, mode
+    )
 
 
 def gather_rows(
@@ -104,6 +101,37 @@ def _as_table(op: str, table: Any) -> jax.Array:
         fix = "Use table[:, None]." if table.ndim == 1 else "For a stack of tables, use jax.vmap."
         raise ValueError(f"{op}: table must be [rows, dim], got {_checks.describe(table)}. {fix}")
     return table
+
+
+def _is_sharded(table: Any) -> bool:
+    return isinstance(table, jax.Array) and any(axes.specs_of(table))
+
+
+def _look_up(table: Any, ids: jax.Array, offsets: Any, weights: Any, mode: str) -> jax.Array:
+    op = "embedding_bag"
+    if isinstance(table, SparseMatrix):
+        row_ids, ids = _distinct_ids(ids, table.shape[0])
+        table = dense_rows(op, table, row_ids)
+    elif isinstance(table, TTEmbedding):
+        table, ids = tt_rows.distinct_rows(table, ids, offsets)
+    if mode == "max" and any(jnp.iscomplexobj(x) for x in (table, weights) if x is not None):
+        raise TypeError(f"{op}: complex numbers have no maximum. Use mode='sum' or 'mean'.")
+    return _pool(table, ids, offsets, weights, mode=mode)
+
+
+@functools.partial(jax.jit, static_argnames="mode", inline=True)
+def _look_up_per_shard(table: Any, ids: jax.Array, offsets: None, weights: Any, mode: str) -> Any:
+    """Keeps a search for distinct ids, and the work on their rows, within each device's bags."""
+    batch, mesh = axes.specs_of(ids)[:-1], jax.typeof(ids).sharding.mesh
+    specs = jax.P(), jax.P(*batch), jax.P(*batch)
+    shardings = tuple(jax.NamedSharding(mesh, spec) for spec in specs)
+    return jax.shard_map(
+        lambda table, ids, weights: _look_up(table, ids, offsets, weights, mode),
+        mesh=mesh,
+        in_specs=specs,
+        out_specs=jax.P(*batch),
+        axis_names={name for spec in batch for name in mesh_axes(spec)},
+    )(*jax.sharding.reshard((table, ids, weights), shardings))
 
 
 @functools.partial(jax.jit, static_argnames="rows", inline=True)

@@ -26,6 +26,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jsparse._native.backends import Backend, Kernel, register_lowerings
+from jsparse._native.partitioning import partitioned
+from jsparse._native.shards import Axes, Shard
 from jsparse._primitives import attention_unfused, axes, products
 from jsparse._primitives.attention_unfused import Settings
 from jsparse._primitives.index import INDEX_ARITY, Index
@@ -159,6 +161,25 @@ def _gradient_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[
     return [None] * _LINEAR + [axes.as_cotangent(dout, operands[_LINEAR].aval)]
 
 
+def _on_shard(primitive: Primitive, shard: Shard, *operands: Any, **params: Any) -> Any:
+    """Each device takes its heads' patterns. If XLA knew of that cut, it would shuffle them."""
+    index, heads = list(operands[:INDEX_ARITY]), operands[_Q].shape[-2]
+    if index[0].shape[-2] > heads:
+        index = [
+            jax.lax.dynamic_slice_in_dim(x, shard.start("h", heads), heads, x.ndim - 2)
+            for x in index
+        ]
+    return primitive.bind(*index, *operands[INDEX_ARITY:], **params)
+
+
+def _sharding(primitive: Primitive, *avals: Any, **_: Any) -> Axes:
+    """Heads are cut into groups. A lone key head serves them all, so its gradient is their sum."""
+    own = {**dict.fromkeys(range(INDEX_ARITY), ".."), _LENGTHS: "", _LOG_SUM: "h."}
+    results = {attention_p: [".h.", "h."], tangent_p: [".h."], gradient_p: [".h."] * 3}[primitive]
+    operands = [own.get(i, ".h.") for i in range(len(avals))]
+    return Axes(operands, results, summed="h", on_shard=functools.partial(_on_shard, primitive))
+
+
 def _portable(*inputs: jax.Array, settings: Settings) -> tuple[jax.Array, jax.Array]:
     """The portable gradient does not read the log-sums, so they are left as zeros."""
     out = _unfused(*inputs, settings=settings, backend="portable")
@@ -192,13 +213,19 @@ ad.primitive_transposes[tangent_p] = _tangent_transpose
 ad.primitive_transposes[gradient_p] = _gradient_transpose
 for _primitive in (attention_p, tangent_p, gradient_p):
     batching.primitive_batchers[_primitive] = functools.partial(_batch, _primitive)
-mlir.register_lowering(tangent_p, mlir.lower_fun(_unfused_tangent))
+mlir.register_lowering(
+    tangent_p,
+    partitioned(
+        tangent_p, mlir.lower_fun(_unfused_tangent), functools.partial(_sharding, tangent_p)
+    ),
+)
 register_lowerings(
     attention_p,
     "attention",
     portable=_portable,
     native=_native,
     supports=products.has_native_dtype,
+    sharding=functools.partial(_sharding, attention_p),
 )
 register_lowerings(
     gradient_p,
@@ -208,4 +235,5 @@ register_lowerings(
     ),
     native=_native,
     supports=products.has_native_dtype,
+    sharding=functools.partial(_sharding, gradient_p),
 )

@@ -128,8 +128,7 @@ def _on_shard(shard: Shard, ids: Any, offsets: Any, ruler: Any, *pair: Any, **pa
 
 def _sharding(*avals: Any, result: str, rank: int, **_: Any) -> Axes:
     *cores, own = _core_axes(avals[1], result, rank)
-    summed = sorted(set("".join(cores)) - set(own + "."))
-    return Axes(cores, [own], summed, stays="rd", on_shard=_on_shard)
+    return Axes(cores, [own], summed=cores[0] + "rd", stays="rd", on_shard=_on_shard)
 
 
 def _index(ids: jax.Array, offsets: jax.Array, rows: int, by_column: bool) -> Index:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
 from jsparse._native.backends import Backend, Kernel, current_backend, register_lowerings
+from jsparse._native.shards import Axes
 from jsparse._primitives import axes, products
 from jsparse._primitives.index import INDEX_ARITY, Index
 from jsparse._primitives.products import split_operands
@@ -64,6 +65,12 @@ def _batch(primitive: Any, operands: Any, mapped: Any, **params: Any) -> tuple[j
     ranks = _core_ranks(primitive, params["dense"])
     operands = axes.lead_with_mapped_axis(*products.align_index(operands, mapped), ranks)
     return _bind(primitive, *operands, **params), 0
+
+
+def _sharding(primitive: Any, *_: Any, dense: bool, **__: Any) -> Axes:
+    source = ".w" if dense else "."
+    operand, result = (source, ".w") if primitive is pick_p else (".w", source)
+    return Axes([*"." * INDEX_ARITY, ".w", operand], [result], summed="w")
 
 
 def _places(index: Index, winners: jax.Array, dense: bool) -> Any:
@@ -121,11 +128,18 @@ for _primitive, _other in ((pick_p, credit_p), (credit_p, pick_p)):
     batching.primitive_batchers[_primitive] = functools.partial(_batch, _primitive)
 
 # No library has a kernel for pick: XLA fuses its gathers into whatever reads them.
-register_lowerings(pick_p, "pick", portable=functools.partial(_portable, pick_p), native=_native)
+register_lowerings(
+    pick_p,
+    "pick",
+    portable=functools.partial(_portable, pick_p),
+    native=_native,
+    sharding=functools.partial(_sharding, pick_p),
+)
 register_lowerings(
     credit_p,
     "credit",
     portable=functools.partial(_portable, credit_p),
     native=_native,
     supports=products.has_native_dtype,
+    sharding=functools.partial(_sharding, credit_p),
 )
