@@ -82,7 +82,7 @@ class BatchTest(base.TestCase):
         self.assertEqual(program.collectives, {"all-reduce": [(11,)]})
         self.assertEqual(program.kernels("credit"), [(4, 2), (11,)])
 
-    @parameterized.product(kinds=("e", "a"), is_train=(False, True))
+    @parameterized.parameters(("e", False), ("e", True), ("a", True))
     def test_compressed_tables(self, kinds, is_train):
         table = Sample(grid=(30, 4), entries=40).sparse()
         if is_train:

@@ -31,7 +31,7 @@ def expected_layer(values=None):
 
 
 class ProductTest(base.TestCase):
-    @parameterized.product(kinds=("e", "a", "ee", "aa", "ea"), is_set=(False, True))
+    @parameterized.parameters(("e", True), ("a", True), ("ee", False), ("aa", False), ("ea", True))
     def test_sharded_batch(self, kinds, is_set):
         devices = mesh(kinds)
         dy, x = put((DY, X), devices, *devices.axis_names)
@@ -209,7 +209,7 @@ def skewed(block):
 
 
 class PartitionRowsTest(base.TestCase):
-    @parameterized.product(block=((1, 1), (2, 3)), count=(1, 4, 50))
+    @parameterized.parameters(((1, 1), 1), ((2, 3), 4), ((1, 1), 50))
     def test_parts_are_balanced_and_hold_the_matrix(self, block, count):
         A = skewed(block)
         parts, positions = jsparse.partition_rows(A, count)

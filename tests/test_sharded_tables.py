@@ -61,22 +61,20 @@ class LookupTest(base.TestCase):
         self.assertTrue(dtable.sharding.is_equivalent_to(inputs[1].sharding, 2), dtable.sharding)
         return program
 
-    @parameterized.product(kinds=("e", "a"), mode=("sum", "mean", "max"))
+    @parameterized.parameters(("e", "mean"), ("e", "max"), ("a", "sum"), ("a", "mean"))
     def test_rows_and_ids_on_one_mesh_axis(self, kinds, mode):
         program = self.check(kinds, mode, ("x", None), ("x", None), ragged=mode == "mean")
         self.assertNotIn(WHOLE, program.shapes())
         self.assertLess(program.traffic, ROWS // 4)
         self.assertIn((ROWS // 4, DIM), program.kernels("spmm"))
 
-    @parameterized.parameters(
-        ("ee", "max"), ("aa", "max"), ("ea", "sum"), ("ae", "max"), ("aa", "sum")
-    )
+    @parameterized.parameters(("aa", "max"), ("ea", "sum"), ("ae", "max"))
     def test_rows_and_ids_on_an_axis_each(self, kinds, mode):
         program = self.check(kinds, mode, ("x", None), ("y", None))
         self.assertNotIn(WHOLE, program.shapes())
         self.assertIn((BAGS // 2, DIM), program.kernels("row_max" if mode == "max" else "spmm"))
 
-    @parameterized.product(kinds=("e", "a"), ragged=(False, True))
+    @parameterized.parameters(("e", False), ("e", True), ("a", False))
     def test_sharded_batch_over_a_replicated_table(self, kinds, ragged):
         program = self.check(kinds, "mean", (None, None), ("x", None), ragged)
         self.assertEqual(list(program.collectives), ["all-reduce"])

@@ -18,8 +18,8 @@ class Axes(NamedTuple):
 
     Attributes:
       operands: for each, a character per core axis. Axes with the same letter are cut into as
-        many pieces, whatever their sizes. One with ".", or of size 1, is kept whole. Any axes before
-        these are batch axes, which broadcast, and can be cut too.
+        many pieces, whatever their sizes. One with ".", or of size 1, is kept whole. Any axes
+        before these are batch axes, which broadcast, and can be cut too.
       results: likewise. One that lacks a letter is the same on all its shards, unless it is summed.
       summed: letters and batch positions. A result that lacks one is added up over its shards.
       stays: letters that keep a mesh axis which others want too. Those others are gathered.

@@ -43,7 +43,7 @@ def partition_rows(A: Matrix, num_parts: int) -> tuple[Matrix, np.ndarray]:
     values, (indptr, indices) = A._checked_values(op), A.pattern._rows(op)
     if _checks.is_traced(indptr, indices):
         raise TypeError(
-            f"{op}: the pattern sets the parts' shapes, but it is traced. Cut the matrix outside jit."
+            f"{op}: the pattern sets the parts' shapes, but is traced. Cut the matrix outside jit."
         )
     (live,) = np.nonzero(indices >= 0)
     indptr = np.searchsorted(live, indptr)
