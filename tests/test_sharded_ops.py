@@ -90,5 +90,5 @@ class BatchTest(base.TestCase):
         ids = np.random.default_rng(0).integers(-1, 30, (8, 3), dtype=np.int32)
         program = self.check(kinds, jsparse.embedding_bag, table, ids, normal(8, 4))
         # On automatic axes, the search for distinct ids covers the whole batch.
-        self.assertEqual(program.kernels("distinct"), [(6 if kinds == "e" else 24,)])
+        self.assertEqual(program.kernels("distinct"), [(1, 6) if kinds == "e" else (24,)])
         self.assertEqual(program.collectives.get("all-gather"), None if kinds == "e" else [(24,)])

@@ -79,7 +79,7 @@ class LookupTest(base.TestCase):
         program = self.check(kinds, "mean", (None, None), ("x", None), ragged)
         self.assertEqual(list(program.collectives), ["all-reduce"])
         self.assertEqual(program.collectives["all-reduce"].count(WHOLE), 1)
-        self.assertEqual(program.kernels("sddmm"), [(BAGS * LENGTH // 4, 1, 1)])
+        self.assertEqual([shape[-3] for shape in program.kernels("sddmm")], [BAGS * LENGTH // 4])
 
     @parameterized.parameters(("ee", "max"), ("aa", "sum"))
     def test_sharded_columns(self, kinds, mode):
@@ -116,6 +116,10 @@ class LookupTest(base.TestCase):
         program = compile_on(devices, both, *inputs)
         self.assert_close(program(*inputs), (TABLE[ids].sum(2), TABLE[ids].max(2)))
         self.assertEqual(program.collectives, {})
+
+    def test_bags_of_no_ids(self):
+        inputs = put((TABLE, np.zeros((4, 0), np.int32)), mesh("e"), "x")
+        self.assert_equal(jax.jit(jsparse.embedding_bag)(*inputs), np.zeros((4, DIM)))
 
     def test_eager_calls_keep_the_sharding_of_ids(self):
         devices, ids = mesh("e"), np.arange(8, dtype=np.int32).reshape(4, 2) * 500

@@ -1,6 +1,7 @@
 """Lookups in embedding tables."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -60,10 +61,7 @@ def embedding_bag(
         raise ValueError(f"{op}: ids is a scalar, but its last axis is a bag. Use ids[..., None].")
     if weights is not None:
         weights = given_bags.as_weights(op, weights, ids)
-    is_data_parallel = offsets is None and any(axes.specs_of(ids)[:-1]) and not _is_sharded(table)
-    return (_look_up_per_shard if is_data_parallel else _look_up)(
-        table, ids, offsets, weights, mode
-    )
+    return _look_up(table, ids, offsets, weights, mode)
 
 
 def gather_rows(
@@ -103,35 +101,46 @@ def _as_table(op: str, table: Any) -> jax.Array:
     return table
 
 
-def _is_sharded(table: Any) -> bool:
-    return isinstance(table, jax.Array) and any(axes.specs_of(table))
-
-
 def _look_up(table: Any, ids: jax.Array, offsets: Any, weights: Any, mode: str) -> jax.Array:
     op = "embedding_bag"
-    if isinstance(table, SparseMatrix):
-        row_ids, ids = _distinct_ids(ids, table.shape[0])
-        table = dense_rows(op, table, row_ids)
-    elif isinstance(table, TTEmbedding):
-        table, ids = tt_rows.distinct_rows(table, ids, offsets)
+    is_sharded = isinstance(table, jax.Array) and any(axes.specs_of(table))
+    if any(axes.specs_of(ids)[:-1]) and not is_sharded:
+        return _look_up_per_shard(table, ids, weights, mode)
+    if not isinstance(table, jax.Array):
+        expand = functools.partial(_distinct_rows, op)
+        if whole := axes.out_sharding(ids, ()):
+            # It indexes and reshapes more freely than explicit axes allow under `vmap`.
+            explicit = whole.mesh.explicit_axes
+            expand = jax.sharding.auto_axes(expand, axes=explicit, out_sharding=whole)
+        table, ids = expand(table, ids, offsets)
     if mode == "max" and any(jnp.iscomplexobj(x) for x in (table, weights) if x is not None):
         raise TypeError(f"{op}: complex numbers have no maximum. Use mode='sum' or 'mean'.")
     return _pool(table, ids, offsets, weights, mode=mode)
 
 
+def _distinct_rows(
+    op: str, table: Any, ids: jax.Array, offsets: Any
+) -> tuple[jax.Array, jax.Array]:
+    """A small array and ids into it, which give the same bags as a compressed table."""
+    if isinstance(table, TTEmbedding):
+        return tt_rows.distinct_rows(table, ids, offsets)
+    row_ids, ids = _distinct_ids(ids, table.shape[0])
+    return dense_rows(op, table, row_ids), ids
+
+
 @functools.partial(jax.jit, static_argnames="mode", inline=True)
-def _look_up_per_shard(table: Any, ids: jax.Array, offsets: None, weights: Any, mode: str) -> Any:
+def _look_up_per_shard(table: Any, ids: jax.Array, weights: Any, mode: str) -> jax.Array:
     """Keeps a search for distinct ids, and the work on their rows, within each device's bags."""
-    batch, mesh = axes.specs_of(ids)[:-1], jax.typeof(ids).sharding.mesh
-    specs = jax.P(), jax.P(*batch), jax.P(*batch)
-    shardings = tuple(jax.NamedSharding(mesh, spec) for spec in specs)
-    return jax.shard_map(
-        lambda table, ids, weights: _look_up(table, ids, offsets, weights, mode),
-        mesh=mesh,
-        in_specs=specs,
-        out_specs=jax.P(*batch),
-        axis_names={name for spec in batch for name in mesh_axes(spec)},
-    )(*jax.sharding.reshard((table, ids, weights), shardings))
+    *specs, _ = axes.specs_of(ids)
+    axis = next(axis for axis, spec in enumerate(specs) if spec)
+    count = math.prod(jax.typeof(ids).sharding.mesh.shape[name] for name in mesh_axes(specs[axis]))
+    shape = (*ids.shape[:axis], count, ids.shape[axis] // count, *ids.shape[axis + 1 :])
+    split = (*specs[: axis + 1], None, *specs[axis + 1 :])
+    shards = jax.tree.map(
+        lambda x: axes.reshaped(axes.sharded_like(x, ids), shape, split), (ids, weights)
+    )
+    pooled = jax.vmap(lambda i, w: _look_up(table, i, None, w, mode), axis, axis)(*shards)
+    return axes.reshaped(pooled, (*ids.shape[:-1], table.shape[1]), specs)
 
 
 @functools.partial(jax.jit, static_argnames="rows", inline=True)

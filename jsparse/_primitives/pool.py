@@ -171,24 +171,30 @@ def _single(
     ).reshape(shape)
 
 
-def _lower(
+def _lower_products(
     ctx: mlir.LoweringRuleContext, *operands: Any, result: str, rank: int, **params: Any
 ) -> Any:
-    (ids, offsets, *_), (out,) = ctx.avals_in, ctx.avals_out
+    (_, offsets, *_), (out,) = ctx.avals_in, ctx.avals_out
     *ranks, own = map(len, _core_axes(offsets, result, rank))
     single = functools.partial(_single, result=result, shape=out.shape[-own:], **params)
 
     def compute(*arrays: jax.Array) -> jax.Array:
-        if 0 in (ids.size, out.size):
-            return jnp.zeros(out.shape, out.dtype)
         with use_library(params["backend"]):
             return axes.map_batch_axes(single, arrays, ranks)
 
     return mlir.lower_fun(compute, multiple_results=False)(ctx, *operands)
 
 
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    (ids, *_), (out,) = ctx.avals_in, ctx.avals_out
+    if 0 in (ids.size, out.size):  # neither the kernels nor XLA's shard_map take nothing at all
+        zeros = mlir.lower_fun(lambda: [jnp.zeros(out.shape, out.dtype)])
+        return zeros(ctx.replace(avals_in=[]))
+    return partitioned(pool_p, _lower_products, _sharding)(ctx, *operands, **params)
+
+
 pool_p.def_abstract_eval(_abstract_eval)
 ad.defjvp(pool_p, None, None, None, _jvp_first, _jvp_second)
 ad.primitive_transposes[pool_p] = _transpose
 batching.primitive_batchers[pool_p] = _batch
-mlir.register_lowering(pool_p, partitioned(pool_p, _lower, _sharding))
+mlir.register_lowering(pool_p, _lower)
