@@ -1,0 +1,71 @@
+"""Every native handler, on random indices and offsets. CI also runs this with sanitizers."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jsparse
+from jsparse._native import libraries
+
+from support import backends, base
+
+NATIVE = [name for name in backends.BACKENDS if name != "portable"]
+
+
+def random_indices(rng, like):
+    """Mostly near the valid range, where an error of one would show. Sometimes sorted."""
+    near = rng.integers(-2, rng.choice([3, 40, 2 * like.size + 3]), like.shape)
+    far = rng.choice([-(2**31), 2**31 - 1, 2**30, -(2**30), 2**16], like.shape)
+    indices = np.where(rng.random(like.shape) < rng.choice([0, 0.02, 0.5]), far, near)
+    return (np.sort(indices) if rng.random() < 0.5 else indices).astype(np.int32)
+
+
+def everything(pattern, ids, offsets, table):
+    """Results that are finite if nothing stray was read, and a table after a step."""
+    q = table[: pattern.shape[0], None]
+
+    def loss(table, values):
+        A = jsparse.CSR(values, pattern)
+        x = table[: A.shape[0]]
+        results = [
+            jsparse.spmm(A, x, reduce="max"),
+            jsparse.embedding_bag(table, ids, offsets, mode="max"),
+            jsparse.embedding_bag(table, ids, offsets, mode="mean"),
+            A @ x,
+        ]
+        return sum(result.sum() for result in results)
+
+    attended, pull_back = jax.vjp(lambda q: jsparse.attention(q, q, q, pattern), q)
+    opt = jsparse.optim.adagrad(1.0, row_wise=True)
+    gradient = jsparse.RowSparse(ids, table[: len(offsets) - 1], offsets)
+    finite = [
+        jax.value_and_grad(loss, (0, 1))(table, jnp.ones(pattern.capacity)),
+        jsparse.CSR.from_coo(ids, ids[::-1], jnp.ones(len(ids)), (9, len(table))) @ table,
+        attended,
+    ]
+    return finite, opt.step(table, gradient, opt.init(table))[0], pull_back(attended)
+
+
+class FuzzTest(base.TestCase):
+    @backends.on_each(NATIVE)
+    def test_random_indices(self):
+        rng = np.random.default_rng(0)
+        table = rng.standard_normal((37, 19), np.float32)
+        pattern = jsparse.Pattern.from_mask(rng.random((23, 23)) < 0.3).dynamic()
+        indices = pattern, np.zeros(101, np.int32), np.zeros(12, np.int32)
+        lowered = jax.jit(everything).lower(*indices, table)
+        if self.backend is backends.BACKENDS["baseline"]:  # the CPU has every handler
+            called = re.findall(r"@jsparse_baseline_(\w+)_v\d", lowered.as_text())
+            self.assertEqual(set(called), set(libraries._OPS))
+        program = lowered.compile()
+        for _ in range(300 // self.backend.stride**2):
+            spoilt = jax.tree.map(
+                lambda like: random_indices(rng, like) if rng.random() < 0.7 else like, indices
+            )
+            finite, stepped, _ = jax.device_get(program(*spoilt, table))
+            for result in jax.tree.leaves(finite):
+                self.assertTrue(np.isfinite(result).all())
+            absent = np.setdiff1d(np.arange(len(table)), spoilt[1])
+            self.assert_equal(stepped[absent], table[absent])
