@@ -99,6 +99,8 @@ def _row(name: str, train: Train, has_targets: bool) -> list[str]:
     def entrant(name: str, lookup: Any) -> harness.Entrant:
         program = jax.jit(functools.partial(_step, lookup)).lower(*inputs).compile()
         scratch[name] = program.memory_analysis().temp_size_in_bytes / 1e6
+        for _ in range(3):  # the first calls on each of XLA's threads grow its heap
+            jax.block_until_ready(program(*inputs))
         return harness.Entrant(functools.partial(program, *inputs), expected)
 
     entrants = {"jsparse": _ours, "einsum": _einsum}

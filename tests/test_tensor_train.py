@@ -82,7 +82,7 @@ class LookupTest(base.TestCase):
         arguments = problem(trains.random_cores((9, 3, 8), (2, 4, 4), (8, 8)), size=130, hot=0)
         program = str(with_gradients.trace(*arguments).jaxpr)
         self.assertRegex(program, r"scan\[")
-        self.assertRegex(program, r"f32\[\d+,8,32\] = jsparse_sddmm")  # four ids to a block
+        self.assertRegex(program, r"f32\[\d+,16,32\] = jsparse_sddmm")  # eight ids to a block
         self.check(*arguments)
 
     @backends.on_each(NATIVE)

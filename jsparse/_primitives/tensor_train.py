@@ -25,11 +25,11 @@ _Shapes = Sequence[tuple[int, ...]]
 
 _MAX_TILE_ROWS = 64
 # Filling up tiles adds at most one place for this many ids.
-_IDS_PER_GAP = 8
+_IDS_PER_GAP = 4
 # Partial products of this size stay in a CPU's last cache, which repays computing them twice.
 _CHUNK_BYTES = 8 << 20
 # The most that are kept for the gradient, whose scratch is about twice as large.
-_WHOLE_BYTES = 30 << 20
+_WHOLE_BYTES = 32 << 20
 
 
 def rows(cores: Cores, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -163,8 +163,8 @@ def _times_slices(
     common: dict[str, Any] = {"precision": jax.lax.Precision.HIGHEST, "backend": current_backend()}
     if side_by_side is None:
         stacked = core.reshape(factor * rank, -1)
-        layouts = {"transpose": False, "x_features_last": False, "y_features_last": False}
-        return bind_spmm(index, blocks, stacked, **common | layouts)
+        common.update(transpose=False, x_features_last=False, y_features_last=False)
+        return bind_spmm(index, blocks, stacked, **common)
     return bind_sddmm(
         index,
         jax.lax.collapse(blocks, 0, 2),
