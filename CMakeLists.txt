@@ -41,10 +41,12 @@ endif()
 # The XLA handlers, compiled against one back end's `binding` header. Further arguments are
 # handlers that only this back end has.
 function(add_handlers target binding)
-  add_library(${target} OBJECT ${ARGN})
-  foreach(name credit products row_max sddmm spmm update_rows version)
-    target_sources(${target} PRIVATE ${PROJECT_SOURCE_DIR}/csrc/ffi/${name}.cc)
-  endforeach()
+  set(sources attention credit products row_max sddmm spmm update_rows version ${ARGN})
+  list(TRANSFORM sources REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/csrc/ffi/\\1.cc")
+  add_library(${target} OBJECT ${sources})
+  # Compiled as one file, since XLA's header takes longer than any handler.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP handlers)
   target_link_libraries(${target} PUBLIC common)
   target_include_directories(${target} SYSTEM PRIVATE ${JAXLIB_DIR}/include)
   target_compile_definitions(${target} PRIVATE

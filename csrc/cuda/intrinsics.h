@@ -74,6 +74,17 @@ JSPARSE_DEVICE Float16 to_float16(float value) {
   return result;
 }
 
+// To within two units in the last place. Subnormal results become zero.
+JSPARSE_DEVICE float power_of_two(float exponent) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent));
+  return result;
+}
+
+// Never fused with a sum that follows.
+JSPARSE_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+JSPARSE_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+
 // Rounds the bits of a float. Left to themselves, the tensor cores would truncate them.
 JSPARSE_DEVICE uint32_t to_tf32(uint32_t bits) {
   uint32_t result;
