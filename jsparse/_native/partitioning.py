@@ -26,7 +26,7 @@ def partitioned(
     """A lowering rule that applies `rule` on each device. `axes` takes the avals and parameters."""
 
     def lower(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-        avals = [*ctx.avals_in, *ctx.avals_out]
+        avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
         mesh = next((a.sharding.mesh for a in avals if a.sharding.mesh.explicit_axes), None)
         devices = compat.automatic_devices(ctx)
         if mesh is None and devices == 1:

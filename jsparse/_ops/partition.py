@@ -65,7 +65,7 @@ def partition_rows(A: Matrix, num_parts: int) -> tuple[Matrix, np.ndarray]:
 
     shifts = (np.arange(num_parts) * height - cuts[:-1]) * block_shape[0]
     positions = np.arange(A.shape[0]) + np.repeat(shifts, heights * block_shape[0])
-    return A._unchecked(jax.vmap(part_values)(sources), pattern), positions
+    return A._unchecked(jax.vmap(part_values)(jnp.asarray(sources)), pattern), positions
 
 
 def _balanced_cuts(indptr: np.ndarray, count: int) -> np.ndarray:

@@ -185,7 +185,7 @@ def _lower_products(
     return mlir.lower_fun(compute, multiple_results=False)(ctx, *operands)
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+def _lower(ctx: Any, *operands: Any, **params: Any) -> Any:
     (ids, *_), (out,) = ctx.avals_in, ctx.avals_out
     if 0 in (ids.size, out.size):  # neither the kernels nor XLA's shard_map take nothing at all
         zeros = mlir.lower_fun(lambda: [jnp.zeros(out.shape, out.dtype)])

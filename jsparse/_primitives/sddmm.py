@@ -89,8 +89,10 @@ def _batch(operands: Any, mapped: Any, **params: Any) -> tuple[jax.Array, int]:
 
 def _on_shard(shard: Shard, *operands: jax.Array, dtype: Any, **params: Any) -> jax.Array:
     """Half-precision results are rounded once, after the shards' have been added up."""
-    wide = products.accumulator_dtype(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
-    return sddmm_p.bind(*operands, dtype=wide, **params)
+    is_partial = any(label in shard.mesh_axes for label in ("w", *params["summed"]))
+    if is_partial and jnp.issubdtype(dtype, jnp.floating):
+        dtype = products.accumulator_dtype(dtype)
+    return sddmm_p.bind(*operands, dtype=dtype, **params)
 
 
 def _sharding(
