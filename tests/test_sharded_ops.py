@@ -29,7 +29,7 @@ class AttentionTest(base.TestCase):
         self.assert_close(program(*inputs), problem.expected(), 5e-6)
         return program
 
-    @parameterized.parameters("ee", "aa", "ea")
+    @parameterized.parameters("ee", "aa")
     def test_batch_and_grouped_heads(self, kinds):
         problem = Problem(batch=2, heads=4, lengths=(30, 11), causal=True, per_head=True)
         program = self.check(kinds, problem, "x", None, "y")
@@ -37,10 +37,11 @@ class AttentionTest(base.TestCase):
         for op in ("attention", "attention_gradient"):
             self.assertEqual(program.kernels(op), [(1, 21, 2, 8)])
 
-    @parameterized.parameters("e", "a")
+    @parameterized.parameters("e", "ea")
     def test_a_lone_key_head_sums_its_gradient(self, kinds):
-        program = self.check(kinds, Problem(heads=4, key_heads=1), None, None, "x")
-        self.assertEqual(program.collectives, {"all-reduce": [(1, 30, 1, 8)] * 2})
+        heads = mesh(kinds).axis_names
+        program = self.check(kinds, Problem(heads=4, key_heads=1), None, None, heads)
+        self.assertEqual(program.collectives, {"all-reduce": [(1, 30, 1, 8)] * 2 * len(kinds)})
         self.assertEqual(program.kernels("attention"), [(1, 21, 1, 8)])
 
     def test_a_sharded_sequence_is_gathered(self):

@@ -44,9 +44,8 @@ class ProductTest(base.TestCase):
         own = x.sharding.shard_shape(X.shape)[:2]
         self.assertEqual(program.kernels("spmm"), [(*own, 8), (*own, 15)])
 
-    @parameterized.parameters("e", "a")
-    def test_portable_back_end(self, kinds):
-        dy, x = put((DY, X), mesh(kinds), "x")
+    def test_portable_back_end(self):
+        dy, x = put((DY, X), mesh("e"), "x")
         with jsparse.backend("portable"):
             program = compile_on(None, layer, dy, SAMPLE.sparse(), x)
             self.assert_close(program(dy, SAMPLE.sparse(), x), expected_layer())

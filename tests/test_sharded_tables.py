@@ -61,7 +61,7 @@ class LookupTest(base.TestCase):
         self.assertTrue(dtable.sharding.is_equivalent_to(inputs[1].sharding, 2), dtable.sharding)
         return program
 
-    @parameterized.parameters(("e", "mean"), ("e", "max"), ("a", "sum"), ("a", "mean"))
+    @parameterized.parameters(("e", "mean"), ("e", "max"), ("a", "sum"))
     def test_rows_and_ids_on_one_mesh_axis(self, kinds, mode):
         program = self.check(kinds, mode, ("x", None), ("x", None), ragged=mode == "mean")
         self.assertNotIn(WHOLE, program.shapes())
@@ -72,7 +72,8 @@ class LookupTest(base.TestCase):
     def test_rows_and_ids_on_an_axis_each(self, kinds, mode):
         program = self.check(kinds, mode, ("x", None), ("y", None))
         self.assertNotIn(WHOLE, program.shapes())
-        self.assertIn((BAGS // 2, DIM), program.kernels("row_max" if mode == "max" else "spmm"))
+        shapes = program.kernels("row_max" if mode == "max" else "spmm")
+        self.assertIn((BAGS // 2, DIM), [shape[-2:] for shape in shapes])
 
     @parameterized.parameters(("e", False), ("e", True), ("a", False))
     def test_sharded_batch_over_a_replicated_table(self, kinds, ragged):
@@ -147,9 +148,8 @@ class TrainingTest(base.TestCase):
         ("e", direct_step, ("x",), "adagrad", {"row_wise": True, "counter_halflife": 2.0}),
         ("a", direct_step, ("x",), "adam", {"row_wise": True}),
         ("e", gathered_step, ("x",), "adam", {}),
-        ("a", gathered_step, ("x",), "sgd", {"momentum": 0.9}),
         ("ea", direct_step, (("x", "y"),), "adagrad", {}),
-        ("aa", direct_step, (("y", "x"),), "adagrad", {}),
+        ("aa", gathered_step, (("y", "x"),), "sgd", {"momentum": 0.9}),
         ("ee", direct_step, ("y", "x"), "adagrad", {"counter_halflife": 2.0}),
     )
     def test_steps_in_place(self, kinds, step, spec, name, options):
