@@ -96,13 +96,14 @@ class LoweringTest(base.TestCase):
         self.assertEqual(result.stderr.count("JSPARSE_CUDA=ON pip install ."), 1)
 
     def test_a_card_that_is_too_old_gets_the_portable_lowering(self):
+        library = cuda_library()
         card = SimpleNamespace(device_kind="Tesla T4", compute_capability="7.5")
         choose = native._default_library.__wrapped__  # without its cache
         with mock.patch.object(jax, "local_devices", return_value=[card]):
             with self.assertWarnsRegex(RuntimeWarning, "compute capability 8.0.*Tesla T4"):
                 self.assertIsNone(choose("cuda"))
             card.compute_capability = "12.0"
-            self.assertIs(choose("cuda"), cuda_library())
+            self.assertIs(choose("cuda"), library)
 
     def test_runtime_error_reaches_python(self):
         cuda_library()

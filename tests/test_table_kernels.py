@@ -77,7 +77,7 @@ class TableKernelTest(base.TestCase):
         for g in (1e-3, 0):
             w, state = step(w, RowSparse([0, 1], np.float32([[g], [0]])), state)
         self.assert_equal(state.second_moment.ravel(), [least, 0])
-        moves = 1e-3 / np.sqrt(least / 1e-3) + 9e-5 / 0.19 / np.sqrt(least / (1 - 0.999**2))
+        moves = 1 + 9e-5 / 0.19 / np.sqrt(0.999 * least / (1 - 0.999**2))
         self.assert_close(w, np.array([[-1e-3 * moves], [0]]), 1e-3)
 
     @backends.on_each(dtype=["bfloat16", "float16"])

@@ -21,9 +21,14 @@ JSPARSE_HOST_DEVICE V term(A coefficient, V x) {
 
 template <class A, class V>
 JSPARSE_HOST_DEVICE V next_second(const Coefficients<A>& c, V second, V square) {
-  const V next = term(c.second_decay, second) + c.second_gain * square;
-  const V least = next > 0 ? c.second_floor - V{} : next;
-  return next < least ? least : next;
+  return term(c.second_decay, second) + c.second_gain * square;
+}
+
+// What is kept of it. The step itself uses the exact value.
+template <class A, class V>
+JSPARSE_HOST_DEVICE V stored_second(const Coefficients<A>& c, V second) {
+  const V least = second > 0 ? c.second_floor - V{} : second;
+  return second < least ? least : second;
 }
 
 template <class Columns, class A, class V>
@@ -66,7 +71,7 @@ class RowUpdate {
     }
     if (second_) {
       const V second = next_second(c_, columns.load(second_), g * g);
-      columns.store(second_, second);
+      columns.store(second_, stored_second(c_, second));
       rate = rate_for<Columns>(c_, second);
     }
     columns.store(param_, w - (rate * direction + term(c_.decoupled_decay, w)));

@@ -184,7 +184,7 @@ class Updater {
     if (p_.row_second && p_.row_second.storage == Storage::kWide) {
       reinterpret_cast<A*>(p_.row_second.data)[row] = row_second;
     } else if (p_.row_second) {
-      One{0, 1, noise}.store(p_.row_second.from(row), splat<V>(row_second));
+      One{0, 1, noise}.store(p_.row_second.from(row), splat<V>(stored_second(c_, row_second)));
     }
     count_visit(p_, row);
   }

@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(kThreads) update_each_row(const __grid_constan
   }
   __syncwarp(members);  // every lane has read the row's own numbers
   if (team.lane != 0) return;
-  if (p.row_second) at(0).store(p.row_second.from(row), moment);
+  if (p.row_second) at(0).store(p.row_second.from(row), stored_second(*p.coefficients, moment));
   count_visit(p, row);
 }
 

@@ -10,7 +10,8 @@ With w the parameter, g its gradient, and m and v the first and second moments:
     direction = first_weight * m + gradient_weight * g              or g, without m
     rate = learning_rate / (sqrt(second_weight * v) + eps)          or learning_rate, without v
 
-An optimizer is a choice of moments and coefficients. A positive v is at least `second_floor`.
+An optimizer is a choice of moments and coefficients. A positive v is stored as at least
+`second_floor`.
 """
 
 from typing import Any, NamedTuple
@@ -108,10 +109,10 @@ def apply(
     if second is not None:
         square = jnp.mean(grad * grad, tuple(range(second.ndim, w.ndim)))
         second = _term(c.second_decay, second) + c.second_gain * square
-        if floor := second_floor(old.second):
-            second = jnp.where((second > 0) & (second < floor), floor, second)
         root = unless_zero(c.second_weight * second, jnp.sqrt, 0)
         rate = unless_zero(root + c.eps, lambda divisor: c.learning_rate / divisor, 0)
+        if floor := second_floor(old.second):
+            second = jnp.where((second > 0) & (second < floor), floor, second)
     update = -(per_element(rate, w) * direction + _term(c.decoupled_decay, w))
 
     stored = [
