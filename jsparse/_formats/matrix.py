@@ -117,6 +117,7 @@ class SparseMatrix:
         return type(self)(values, self.pattern)
 
     def astype(self, dtype: Any) -> Self:
+        """A matrix with this pattern, and its values converted."""
         return self._map(lambda matrix: matrix.values.astype(dtype))
 
     def dynamic(self, capacity: int | None = None) -> Self:

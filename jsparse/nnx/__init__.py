@@ -1,8 +1,8 @@
 """Layers for Flax NNX. Import this module by name: `import jsparse.nnx`."""
 
-import importlib.util
+from importlib.util import find_spec as _find_spec
 
-if importlib.util.find_spec("flax") is None:
+if _find_spec("flax") is None:
     raise ImportError("jsparse.nnx needs Flax. Run `pip install flax`, or install the `nnx` extra.")
 
 from jsparse.nnx._embedding import EmbeddingBag, Table, TTEmbeddingBag

@@ -18,7 +18,7 @@ from jsparse.optim._optimizer import Field, Optimizer, build, seed_for
 
 
 class AdagradState(NamedTuple):
-    """Checkpoints store these names. Each tree has an array for every trained leaf."""
+    """The state of `adagrad`. Each tree has an array for every trained leaf."""
 
     step: Any  # int32: the steps taken
     accumulator: Any

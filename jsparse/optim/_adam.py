@@ -11,7 +11,7 @@ from jsparse.optim._optimizer import Field, Optimizer, build
 
 
 class AdamState(NamedTuple):
-    """Checkpoints store these names. Each tree has an array for every trained leaf."""
+    """The state of `adam`. Each tree has an array for every trained leaf."""
 
     step: Any  # int32: the steps taken
     first_moment: Any

@@ -10,7 +10,7 @@ from jsparse.optim._optimizer import Field, Optimizer, build
 
 
 class SGDState(NamedTuple):
-    """Checkpoints store these names. The tree has an array for every trained leaf."""
+    """The state of `sgd`. The tree has an array for every trained leaf."""
 
     step: Any  # int32: the steps taken
     momentum: Any = None  # unless there is no momentum

@@ -33,7 +33,8 @@ def _signature(function, drop):
 
 
 def _row(name, value, signature=""):
-    summary = " ".join((value.__doc__ or "").split("\n\n")[0].split()).replace("|", "\\|")
+    summary = " ".join((inspect.getdoc(value) or "").split("\n\n")[0].split())
+    summary = re.sub(r"(?<=\.) [^.]*:$", "", summary)  # the words that lead into a formula
     return f"| `{name}{signature}` | {summary} |"
 
 
@@ -51,13 +52,12 @@ def _class_rows(name, kind):
     if issubclass(kind, tuple):
         yield _row(name, kind, _signature(kind, 0))
         return
-    is_ours = kind.__init__.__qualname__ != "object.__init__" and kind.__init__.__module__
-    is_built = is_ours and is_ours.startswith("jsparse")
+    is_built = getattr(kind.__init__, "__module__", "").startswith("jsparse")
     yield _row(name, kind, _signature(kind.__init__, 1) if is_built else "")
+    if properties := [f"`{m}`" for m, value in _members(kind) if isinstance(value, property)]:
+        yield f"| Properties of `{name}` | {', '.join(properties)} |"
     for member, value in _members(kind):
-        if isinstance(value, property):
-            yield _row(f"{name}.{member}", value)
-        elif inspect.isroutine(value):
+        if inspect.isroutine(value):
             function = getattr(kind, member)
             yield _row(
                 f"{name}.{member}", function, _signature(function, inspect.isfunction(value))
@@ -68,7 +68,7 @@ def page():
     lines = [_INTRODUCTION]
     for suffix in MODULES:
         module = importlib.import_module(f"jsparse{suffix}")
-        lines += [f"## {module.__name__}\n", "| Name | |", "|---|---|"]
+        lines += [f"## {module.__name__}\n", "| Name | Summary |", "|---|---|"]
         for name in module.__all__:
             value = getattr(module, name)
             if inspect.isclass(value):
