@@ -138,7 +138,8 @@ def _linear_jvp(
     if not moving:
         return results, [_zero_tangent(x) for x in results]
     function = _varying(functools.partial(unfused, **params), primals, moving)
-    return results, jax.jvp(function, *([xs[i] for i in moving] for xs in (primals, tangents)))[1]
+    point, direction = ([xs[i] for i in moving] for xs in (primals, tangents))
+    return results, jax.jvp(function, point, direction)[1]
 
 
 def _tangent_transpose(cotangents: Any, *operands: Any, moving: Any, **params: Any) -> list[Any]:
