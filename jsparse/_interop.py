@@ -15,6 +15,7 @@ from jsparse._formats.tensor_train import TTEmbedding
 from jsparse._native import libraries
 from jsparse._ops.projection import SparseProjection
 from jsparse._primitives.attention import attention_p
+from jsparse._primitives.pool import pool_p
 from jsparse._primitives.products import sddmm_p, spmm_p
 
 
@@ -26,7 +27,7 @@ def products_saveable(primitive: Any, *_: Any, **__: Any) -> bool:
       >>> both = policies.save_from_both_policies(policies.dots_saveable, jsparse.products_saveable)
       >>> layer = jax.checkpoint(lambda W, x: jnp.tanh(x @ W), policy=both)
     """
-    return primitive in (spmm_p, sddmm_p, attention_p)
+    return primitive in (spmm_p, sddmm_p, pool_p, attention_p)
 
 
 def disabled_export_checks() -> list[jax.export.DisabledSafetyCheck]:

@@ -117,6 +117,7 @@ class SparseMatrix:
         return type(self)(values, self.pattern)
 
     def astype(self, dtype: Any) -> Self:
+        """A matrix with this pattern, and its values converted."""
         _settings.as_dtype("astype", dtype)
         return self._map(lambda matrix: matrix.values.astype(dtype))
 
@@ -249,7 +250,7 @@ class SparseMatrix:
         if not pattern._may_have_padding:
             return values
         live = jnp.expand_dims(pattern.indices >= 0, range(1, values.ndim))
-        return jnp.where(live, values, jnp.zeros_like(values))
+        return jnp.where(live, values, jnp.zeros((), values.dtype))
 
     def _map(self, new_values: Callable[[Self], jax.Array]) -> Self:
         """Changes the values element by element, leaving a transpose lazy."""

@@ -1,6 +1,7 @@
 """Lookups in embedding tables."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -11,9 +12,10 @@ from jsparse._formats import bags as given_bags
 from jsparse._formats import tt_rows
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.tensor_train import TTEmbedding
+from jsparse._native.shards import mesh_axes
 from jsparse._ops.arguments import as_dense
 from jsparse._ops.sparse_rows import dense_rows
-from jsparse._primitives import bags
+from jsparse._primitives import axes, bags
 from jsparse._primitives.distinct import distinct
 from jsparse._primitives.products import accumulator_dtype
 from jsparse._primitives.row_max import row_max
@@ -59,14 +61,7 @@ def embedding_bag(
         raise ValueError(f"{op}: ids is a scalar, but its last axis is a bag. Use ids[..., None].")
     if weights is not None:
         weights = given_bags.as_weights(op, weights, ids)
-    if isinstance(table, SparseMatrix):
-        row_ids, ids = _distinct_ids(ids, table.shape[0])
-        table = dense_rows(op, table, row_ids)
-    elif isinstance(table, TTEmbedding):
-        table, ids = tt_rows.distinct_rows(table, ids, offsets)
-    if mode == "max" and any(jnp.iscomplexobj(x) for x in (table, weights) if x is not None):
-        raise TypeError(f"{op}: complex numbers have no maximum. Use mode='sum' or 'mean'.")
-    return _pool(table, ids, offsets, weights, mode=mode)
+    return _look_up(table, ids, offsets, weights, mode)
 
 
 def gather_rows(
@@ -106,12 +101,54 @@ def _as_table(op: str, table: Any) -> jax.Array:
     return table
 
 
+def _look_up(table: Any, ids: jax.Array, offsets: Any, weights: Any, mode: str) -> jax.Array:
+    op = "embedding_bag"
+    is_sharded = isinstance(table, jax.Array) and any(axes.specs_of(table))
+    if any(axes.specs_of(ids)[:-1]) and not is_sharded:
+        return _look_up_per_shard(table, ids, weights, mode)
+    if not isinstance(table, jax.Array):
+        expand = functools.partial(_distinct_rows, op)
+        if whole := axes.out_sharding(ids, ()):
+            # It indexes and reshapes more freely than explicit axes allow under `vmap`.
+            explicit = whole.mesh.explicit_axes
+            expand = jax.sharding.auto_axes(expand, axes=explicit, out_sharding=whole)
+        table, ids = expand(table, ids, offsets)
+    if mode == "max" and any(jnp.iscomplexobj(x) for x in (table, weights) if x is not None):
+        raise TypeError(f"{op}: complex numbers have no maximum. Use mode='sum' or 'mean'.")
+    return _pool(table, ids, offsets, weights, mode=mode)
+
+
+def _distinct_rows(
+    op: str, table: Any, ids: jax.Array, offsets: Any
+) -> tuple[jax.Array, jax.Array]:
+    """A small array and ids into it, which give the same bags as a compressed table."""
+    if isinstance(table, TTEmbedding):
+        return tt_rows.distinct_rows(table, ids, offsets)
+    row_ids, ids = _distinct_ids(ids, table.shape[0])
+    return dense_rows(op, table, row_ids), ids
+
+
+@functools.partial(jax.jit, static_argnames="mode", inline=True)
+def _look_up_per_shard(table: Any, ids: jax.Array, weights: Any, mode: str) -> jax.Array:
+    """Keeps a search for distinct ids, and the work on their rows, within each device's bags."""
+    *specs, _ = axes.specs_of(ids)
+    axis = next(axis for axis, spec in enumerate(specs) if spec)
+    count = math.prod(jax.typeof(ids).sharding.mesh.shape[name] for name in mesh_axes(specs[axis]))
+    shape = (*ids.shape[:axis], count, ids.shape[axis] // count, *ids.shape[axis + 1 :])
+    split = (*specs[: axis + 1], None, *specs[axis + 1 :])
+    shards = jax.tree.map(
+        lambda x: axes.reshaped(axes.sharded_like(x, ids), shape, split), (ids, weights)
+    )
+    pooled = jax.vmap(lambda i, w: _look_up(table, i, None, w, mode), axis, axis)(*shards)
+    return axes.reshaped(pooled, (*ids.shape[:-1], table.shape[1]), specs)
+
+
 @functools.partial(jax.jit, static_argnames="rows", inline=True)
 def _distinct_ids(ids: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
     """The distinct rows that `ids` name, and each id's position among them."""
-    flat, one_bag, _ = given_bags.flatten(ids.ravel(), None, None)
+    flat, one_bag, _ = given_bags.flatten(axes.replicated(ids).ravel(), None, None)
     found = distinct(flat, one_bag, rows, "local_ids")
-    return found.row_ids, found.local_ids[: ids.size].reshape(ids.shape)
+    return found.row_ids, axes.sharded_like(found.local_ids[: ids.size].reshape(ids.shape), ids)
 
 
 @functools.partial(jax.jit, inline=True)
@@ -119,7 +156,7 @@ def _gather(
     table: jax.Array, ids: jax.Array, offsets: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     if offsets is not None:
-        ids = bags.in_bags(ids, given_bags.flatten(ids, offsets, None).offsets)
+        ids = bags.in_bags(ids, given_bags.in_order(offsets, ids.size))
     row_ids, local_ids = _distinct_ids(ids, table.shape[0])
     return bags.take(table, row_ids), local_ids, row_ids
 
@@ -133,8 +170,6 @@ def _pool(
     *,
     mode: str,
 ) -> jax.Array:
-    shape = (*(ids.shape[:-1] if offsets is None else offsets[1:].shape), table.shape[1])
-    ids, offsets, weights = given_bags.flatten(ids, offsets, weights)
     dtype = working = table.dtype if weights is None else jnp.result_type(table, weights)
     if mode == "mean":
         # The sum is not rounded before it is divided: in float16 it could overflow.
@@ -144,13 +179,25 @@ def _pool(
         table, ids, _ = _gather(table, ids)  # so that the cast does not cost the whole table
         table = table.astype(working)
 
-    factors = jnp.ones(ids.shape, working) if weights is None else weights.astype(working)
+    weights = None if weights is None else weights.astype(working)
     if mode == "max":
-        pooled, slots = row_max(table, ids, offsets, factors)
-        if weights is not None:
-            pooled *= bags.take_elements(factors, slots)
-    else:
-        pooled = bags.pool(table, ids, offsets, factors)
-        if mode == "mean":
-            pooled /= bags.divisors(ids, offsets, table.shape[0], working)
-    return pooled.astype(dtype).reshape(shape)
+        return _largest(table, ids, offsets, weights)
+    offsets = None if offsets is None else given_bags.in_order(offsets, ids.size)
+    factors = jnp.ones_like(ids, working) if weights is None else weights
+    pooled = bags.pool(table, ids, offsets, factors)
+    if mode == "mean":
+        pooled /= bags.divisors(ids, offsets, table.shape[0], working)
+    return pooled.astype(dtype)
+
+
+def _largest(table: jax.Array, ids: jax.Array, offsets: Any, weights: Any) -> jax.Array:
+    shape = ids.shape[:-1] if offsets is None else (offsets.size - 1,)
+    even = offsets is None and ids.ndim > 1 and ids.size != 0
+    flat, offsets, weights = given_bags.flatten(ids, offsets, weights)
+    factors = jnp.ones_like(flat, table.dtype) if weights is None else weights
+    pooled, slots = row_max(table, flat, offsets, factors, even=even)
+    if weights is not None:
+        pooled *= bags.take_elements(axes.replicated(factors), slots)
+    bag_spec, dim_spec = axes.specs_of(pooled)
+    specs = [bag_spec, *[None] * len(shape)][: len(shape)]
+    return axes.reshaped(pooled, (*shape, table.shape[1]), (*specs, dim_spec))
