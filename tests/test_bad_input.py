@@ -88,6 +88,7 @@ OWN = {
     "l2_normalize": dict(gain=ones(6)),
     "merge": dict(params={"A": ones(4)}, patterns={"A": A.pattern.dynamic()}),
     "outer_sum": dict(a=ones(4), b=ones(6)),
+    "partition_rows": dict(num_parts=2),
     "sddmm": dict(a=ones(4, 2), b=ones(2, 6)),
     "softmax": dict(mask=np.ones(4, bool)),
     "sort_edges": dict(data=ones(4)),
@@ -289,3 +290,13 @@ class BadInputTest(TestCase):
         mask = np.array([[0, closed]])
         self.assertRaisesRegex(ValueError, "from_mask: .* NaN or infinity", Pattern.from_mask, mask)
         self.assertRaisesRegex(ValueError, "NaN or infinity", jsparse.layouts.mix_factor, [mask])
+
+    def test_complex_numbers_are_not_cut_to_their_real_parts(self):
+        for name, argument in (("remap", "fill"), ("adagrad_update", "count")):
+            function, arguments = valid_call(name)
+            with self.assertRaisesRegex((TypeError, ValueError), f"{name}: {argument} .* real"):
+                function(**arguments | {argument: 1j})
+
+    def test_a_row_sparse_gradient_needs_a_table(self):
+        with self.assertRaisesRegex(TypeError, "global_norm: params must have an array"):
+            optim.global_norm(jsparse.RowSparse(IDS, DENSE), 1.0)

@@ -172,6 +172,7 @@ def rewire(
             f"{op}: optimizer must be an nnx.Optimizer or None, got {_checks.describe(optimizer)}."
         )
     check_sparse(op, "matrix", matrix)
+    matrix._checked_values(op)
     old = layer.matrix
     if (matrix.shape, matrix.values.shape, matrix.dtype) != (
         old.shape,

@@ -154,9 +154,10 @@ def adagrad_update(
         raise ValueError(f"{op}: count and counter_halflife go together. Give both, or neither.")
     if count is not None:
         count = _checks.as_array(op, "count", count)
-        if count.shape not in ((), rows):
+        if count.shape not in ((), rows) or jnp.iscomplexobj(count):
             raise ValueError(
-                f"{op}: count must be a scalar or have shape {rows}, got {count.shape}."
+                f"{op}: count must be a scalar or have shape {rows}, and be real, got "
+                f"{_checks.describe(count)}."
             )
         count = jnp.broadcast_to(count.astype(accumulator_dtype(param.dtype)), rows)
 

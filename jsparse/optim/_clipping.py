@@ -82,6 +82,9 @@ def _norm(op: str, grads: Any, params: Any) -> jax.Array:
 
 def _sum_of_squares(op: str, leaf: Any, table: Any) -> Any:
     if isinstance(leaf, RowSparse):
+        if table is not None and getattr(table, "ndim", None) != 2:
+            got = _checks.describe(table)
+            raise TypeError(f"{op}: params must have an array [rows, dim] for {leaf!r}, got {got}.")
         rows = None if table is None else table.shape[0]
         leaf._check(op, rows)
         return _sum_of_row_squares(leaf, _checks.INT32_MAX - 1 if rows is None else rows)

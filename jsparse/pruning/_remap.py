@@ -36,6 +36,8 @@ def remap(slots: Any, source: Any, *, fill: Any = 0) -> jax.Array:
 
 def _remap(op: str, slots: Any, source: Any, fill: Any) -> jax.Array:
     slots, fill = as_dense(op, "slots", slots), as_dense(op, "fill", fill)
+    if jnp.iscomplexobj(fill) and not jnp.iscomplexobj(slots):
+        raise TypeError(f"{op}: fill must be real, as slots is, got {_checks.describe(fill)}.")
     source = _checks.as_indices(op, "source", source)
     if slots.ndim == 0 or len(slots) < len(source):
         raise ValueError(

@@ -38,7 +38,7 @@ def _row(name, value, signature=""):
     return f"| `{name}{signature}` | {summary} |"
 
 
-def _members(kind):
+def members(kind):
     """Those that jsparse defines, inherited or not, apart from the pytree protocol."""
     for parent in kind.__mro__:
         if parent.__module__.startswith("jsparse"):
@@ -54,9 +54,9 @@ def _class_rows(name, kind):
         return
     is_built = getattr(kind.__init__, "__module__", "").startswith("jsparse")
     yield _row(name, kind, _signature(kind.__init__, 1) if is_built else "")
-    if properties := [f"`{m}`" for m, value in _members(kind) if isinstance(value, property)]:
+    if properties := [f"`{m}`" for m, value in members(kind) if isinstance(value, property)]:
         yield f"| Properties of `{name}` | {', '.join(properties)} |"
-    for member, value in _members(kind):
+    for member, value in members(kind):
         if inspect.isroutine(value):
             function = getattr(kind, member)
             yield _row(
