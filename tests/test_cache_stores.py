@@ -279,5 +279,5 @@ class RedisStoreTest(base.TestCase):
         self.assertRaisesRegex(TypeError, "got float16", self.create, np.float16(TABLE))
         self.assertRaisesRegex(ValueError, "int64", self.create, None, shape=(2**64, 1))
         with mock.patch.dict(sys.modules, redis=None):
-            self.assertRaisesRegex(ImportError, r"jsparse\[redis\]", self.create)
+            self.assertRaisesRegex(ImportError, "pip install redis", self.create)
         self.assertEmpty(self.client.keys())
