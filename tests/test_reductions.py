@@ -1,6 +1,7 @@
 """spmm's mean, max and min, against a loop over rows in float64."""
 
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +60,32 @@ class ReductionKernelTest(base.TestCase):
         expected = reference(sample, reduce, dy, values, x)
         self.assert_close(actual, expected, 2e-6 if reduce == "mean" else 0)
 
+    @backends.on_each(backends.CUDA, case=["float32-3", "float64-1"])
+    def test_hubs_in_a_stack_of_graphs(self, case):
+        """Node 1 receives a third of the edges and node 2 sends a third, which CUDA cuts up."""
+        dtype, width = case.split("-")
+        self.enterContext(jax.enable_x64(dtype == "float64"))
+        rng, nodes = np.random.default_rng(0), 300
+        rows, cols = rng.integers(nodes, size=(2, 2, 900))
+        rows[:, :300], cols[:, -300:] = 1, 2
+        rows, cols = (np.take_along_axis(x, np.lexsort((cols, rows)), 1) for x in (rows, cols))
+        dy, xs = rng.integers(-3, 4, (2, 2, nodes, int(width))).astype(dtype)
+        values = rng.integers(-50, 50, 900).astype(dtype)
+
+        @functools.partial(jax.vmap, in_axes=(0, 0, None, None))
+        @functools.partial(jax.vmap, in_axes=(None, None, 0, 0))
+        def steps(rows, cols, dy, x):
+            pattern = Pattern.from_coo(rows, cols, (nodes, nodes))
+            return with_gradients(
+                lambda values, x: jsparse.spmm(CSR(values, pattern), x, reduce="max"), dy, values, x
+            )
+
+        actual = jax.device_get(jax.jit(steps)(rows, cols, dy, xs))
+        for i, j in np.ndindex(2, 2):
+            graph = types.SimpleNamespace(rows=rows[i], cols=cols[i])
+            expected = reference(graph, "max", dy[j], values, xs[j])
+            self.assert_close([array[i, j] for array in actual], expected, 0)
+
     @backends.on_each(["baseline", *backends.CUDA], width=[1, 3])
     def test_vmap_over_patterns_heads_and_cotangents(self, width):
         samples = [Sample(dynamic=True, seed=seed) for seed in range(2)]
@@ -81,8 +108,8 @@ class ReductionKernelTest(base.TestCase):
 
     @backends.on_each(name for name in backends.BACKENDS if name != "portable")
     def test_kernels_survive_any_indices(self):
-        sample, rng = Sample(grid=(9, 7), entries=40, dynamic=True), np.random.default_rng(0)
-        wild = np.int32([-(2**31), -2, -1, 0, 7, 9, 42, 2**31 - 1])
+        sample, rng = Sample(grid=(9, 7), entries=200, dynamic=True), np.random.default_rng(0)
+        wild = np.int32([-(2**31), -2, -1, 0, 7, 9, 202, 2**31 - 1])
 
         def spoil(leaf):
             return np.where(rng.random(leaf.shape) < 0.3, rng.choice(wild, leaf.shape), leaf)
@@ -92,12 +119,12 @@ class ReductionKernelTest(base.TestCase):
             def function(values, x):
                 return jsparse.spmm(CSR(values, pattern), x, reduce="max")
 
-            return with_gradients(function, np.ones((9, 5), "f"), np.ones(42, "f"), normal(7, 5))
+            return with_gradients(function, np.ones((9, 5), "f"), np.ones(202, "f"), normal(7, 5))
 
         for _ in range(12):
             y, dvalues, dx = jax.device_get(run(jax.tree.map(spoil, sample.pattern)))
             self.assertTrue(np.isin(y, np.append(normal(7, 5), 0)).all())
-            self.assertTrue(np.isfinite(dvalues).all() and np.isin(dx, range(43)).all())
+            self.assertTrue(np.isfinite(dvalues).all() and np.isin(dx, range(203)).all())
 
 
 class ReductionTest(base.TestCase):

@@ -135,6 +135,24 @@ class TableKernelTest(base.TestCase):
             picked = np.take_along_axis(np.float64(stack), bags.ids[expected], axis=1)
             np.testing.assert_array_equal(np.float64(elements), np.where(expected < 0, 0, picked))
 
+    @backends.on_each(backends.CUDA, dtype=DTYPES)
+    def test_row_max_of_long_bags(self, dtype):
+        """They are cut at multiples of 64 slots. Each column puts its winner somewhere else."""
+        self.enterContext(jax.enable_x64(dtype == "float64"))
+        offsets, ids = np.int32([3, 5, 320, 384, 384, 460, 650, 700]), np.arange(707, dtype="i")
+        ids[128:192] = ids[460:650] = -1
+        table = np.tri(707)[:, ::9] - 2  # ties, from every ninth slot on
+        table[[70, 250, 699], :3], table[[200, 300], 1], table[:, 3] = 5, np.nan, -np.inf
+        table, weights = (x.astype(jnp.dtype(dtype)) for x in (table, np.ones(707)))
+        elements, slots = jax.jit(row_max)(table, ids, offsets, weights)
+        expected = np.full(slots.shape, -1)
+        for bag, own in enumerate(np.split(ids, offsets)[1:-1]):
+            if (own := own[own >= 0]).size:
+                expected[bag] = own[np.float64(table[own]).argmax(axis=0)]
+        self.assert_equal(slots, expected)
+        picked = np.take_along_axis(np.float64(table), expected, axis=0)
+        np.testing.assert_array_equal(np.float64(elements), np.where(expected < 0, 0, picked))
+
     @backends.on_each(name for name in backends.BACKENDS if name != "emulator")
     def test_distinct(self):
         """Sorts of one to seven passes, and a list that is in order already."""

@@ -1,61 +1,58 @@
-// One thread per element of the output. An entry's thread goes along its row's winners, which its
-// neighbours read too. A dense element's thread goes down its column of the pattern, so a warp
-// reads neighbouring winners, and loads a few before it compares any.
+// An entry has a thread, which goes along its row's winners; its neighbours read them too. The
+// dense operand's credit is a fold down each column of the pattern, divided as row_fold.h says.
 #include "core/credit.h"
-#include "cuda/rows.h"
+#include "cuda/pack.h"
+#include "cuda/row_fold.h"
 
 namespace jsparse {
 namespace cuda {
 namespace {
 
-constexpr int kThreads = 256, kInFlight = 4;
+constexpr int kThreads = 256;
 
 template <class A>
-struct GiveCredit {
+struct CreditEntries {
   Credit<A> problem;
   int64_t blocks;  // per item
 };
 
 template <class A>
-JSPARSE_DEVICE A entry_sum(const Credit<A>& p, int64_t entry) {
+__global__ void __launch_bounds__(kThreads)
+    credit_entries(const __grid_constant__ CreditEntries<A> job) {
+  BlockIndex block;
+  const int64_t entry = block.next(job.blocks) * kThreads + threadIdx.x;
+  if (entry >= job.problem.pattern.capacity) return;
+  const Credit<A> p = job.problem.item(block.last());
   const int64_t row = RowLine{}.row_at(p.pattern, entry);
   A sum = 0;
-  if (row == p.pattern.rows) return sum;
-  for (int64_t i = row * p.width; i < (row + 1) * p.width; ++i) {
+  for (int64_t i = row * p.width; row < p.pattern.rows && i < (row + 1) * p.width; ++i) {
     if (p.winners[i] == entry) sum += p.cotangent[i];
   }
-  return sum;
+  p.out[entry] = sum;
 }
 
 template <class A>
-JSPARSE_DEVICE A dense_sum(const Credit<A>& p, int64_t row, int64_t column) {
-  A sum = 0;
-  const int64_t end = p.pattern.start(row + 1);
-  for (int64_t first = p.pattern.start(row); first < end; first += kInFlight) {
-    A terms[kInFlight] = {};
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int32_t col = first + i < end ? p.pattern.indices[first + i] : -1;
-      const int64_t at = col * p.width + column;
-      if (p.pattern.has_column(col) && p.winners[at] == p.slots[first + i]) {
-        terms[i] = p.cotangent[at];
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) sum += terms[i];
+struct CreditDense : Credit<A> {
+  struct State {
+    A sum = 0;
+
+    JSPARSE_DEVICE void append(const State& later) { sum += later.sum; }
+  };
+
+  JSPARSE_DEVICE CreditDense item(int64_t index) const { return {Credit<A>::item(index)}; }
+
+  JSPARSE_DEVICE State term(int64_t entry, int64_t column) const {
+    const int32_t col = this->pattern.indices[entry], slot = this->slots[entry];
+    const bool live = this->pattern.has_column(col);
+    const int64_t at = (live ? col : 0) * this->width + column;
+    const bool won = live & (Pack<int32_t, 1>::read_if(live, this->winners + at).at[0] == slot);
+    return {Pack<A, 1>::read_if(won, this->cotangent + at).at[0]};
   }
-  return sum;
-}
 
-template <class A>
-__global__ void __launch_bounds__(kThreads) give_credit(const __grid_constant__ GiveCredit<A> job) {
-  BlockIndex block;
-  const int64_t element = block.next(job.blocks) * kThreads + threadIdx.x;
-  if (element >= job.problem.out_size()) return;
-  const Credit<A> p = job.problem.item(block.last());
-  p.out[element] =
-      p.slots ? dense_sum(p, element / p.width, element % p.width) : entry_sum(p, element);
-}
+  JSPARSE_DEVICE void write(int64_t row, int64_t column, const State& state) const {
+    this->out[row * this->width + column] = state.sum;
+  }
+};
 
 }  // namespace
 }  // namespace cuda
@@ -63,9 +60,12 @@ __global__ void __launch_bounds__(kThreads) give_credit(const __grid_constant__ 
 template <class A>
 void credit(const Device& device, const Credit<A>& problem) {
   using namespace cuda;
-  const int64_t blocks = ceil_div(problem.out_size(), kThreads);
-  launch<give_credit<A>>(device, {blocks * problem.batch.count(), kThreads},
-                         GiveCredit<A>{problem, blocks});
+  const int64_t items = problem.batch.count();
+  if (problem.slots) {
+    return row_fold::run(device, CreditDense<A>{problem}, problem.pattern, problem.width, items);
+  }
+  const int64_t blocks = ceil_div(problem.pattern.capacity, kThreads);
+  launch<credit_entries<A>>(device, {blocks * items, kThreads}, CreditEntries<A>{problem, blocks});
 }
 
 template void credit(const Device&, const Credit<float>&);

@@ -1,0 +1,104 @@
+// Folds each row of a pattern of 1 x 1 blocks into one result per column, in the entries' order.
+//
+// A thread takes one result, so that a warp reads neighbouring columns. To keep a hub from holding
+// up the card, the entries are cut into equal spans, and a first kernel folds every span that lies
+// within one row, a thread to each of its columns. The row's thread then takes those as one term
+// each.
+//
+// A Fold has a type State, of which {} is the fold of nothing, with an associative append(later).
+// Its item(i) is product i of the batch, which has a `pattern`, term(entry, column) to give a
+// State, and write(row, column, state).
+#pragma once
+
+#include <cmath>
+
+#include "cuda/rows.h"
+
+namespace jsparse::cuda::row_fold {
+
+inline constexpr int kThreads = 256, kInFlight = 4;
+
+template <class Fold>
+struct Job {
+  Fold fold;
+  int64_t width;
+  int64_t length, spans;         // a shorter span at the end does not count
+  typename Fold::State* folded;  // [product, span, column]
+  int64_t blocks;                // per product
+};
+
+// Loads a few terms before it appends any, to keep several reads in flight.
+template <class State, class Term>
+JSPARSE_DEVICE void append_all(State& state, Range range, Term term) {
+#pragma unroll 1
+  for (int64_t first = range.begin; first < range.end; first += kInFlight) {
+    State terms[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) terms[i] = term(lesser(first + i, range.end - 1));
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i < range.end) state.append(terms[i]);
+    }
+  }
+}
+
+// It writes every span, so that even a corrupt indptr leads to nothing uninitialised.
+template <class Fold>
+__global__ void __launch_bounds__(kThreads) fold_spans(const __grid_constant__ Job<Fold> job) {
+  BlockIndex block;
+  const int64_t element = block.next(job.blocks) * kThreads + threadIdx.x;
+  if (element >= job.spans * job.width) return;
+  const auto own = job.fold.item(block.last());
+  const Pattern& pattern = own.pattern;
+  const int64_t begin = element / job.width * job.length, column = element % job.width;
+  const int64_t row = RowLine{}.row_at(pattern, begin);
+  typename Fold::State state = {};
+  if (row < pattern.rows && begin + job.length <= pattern.start(row + 1)) {
+    append_all(state, {begin, begin + job.length}, [&](int64_t e) { return own.term(e, column); });
+  }
+  job.folded[block.last() * job.spans * job.width + element] = state;
+}
+
+template <class Fold>
+__global__ void __launch_bounds__(kThreads) fold_rows(const __grid_constant__ Job<Fold> job) {
+  BlockIndex block;
+  const int64_t element = block.next(job.blocks) * kThreads + threadIdx.x;
+  const auto own = job.fold.item(block.last());
+  const Pattern& pattern = own.pattern;
+  if (element >= pattern.rows * job.width) return;
+  const int64_t row = element / job.width, column = element % job.width;
+  const auto term = [&](int64_t entry) { return own.term(entry, column); };
+
+  typename Fold::State state = {};
+  Range rest = {pattern.start(row), pattern.start(row + 1)};
+  if (rest.size() >= job.length) {
+    const Range spans = {ceil_div(rest.begin, job.length), rest.end / job.length};
+    const auto* folded = job.folded + block.last() * job.spans * job.width + column;
+    append_all(state, {rest.begin, spans.begin * job.length}, term);
+    append_all(state, spans, [&](int64_t span) { return folded[span * job.width]; });
+    rest.begin = spans.end * job.length;
+  }
+  append_all(state, rest, term);
+  own.write(row, column, state);
+}
+
+template <class Fold>
+void run(const Device& device, const Fold& fold, const Pattern& pattern, int64_t width,
+         int64_t products) {
+  constexpr int64_t kMinLength = 64;
+  // The longest chain of reads is three spans' entries and then all the spans. This balances them.
+  const auto balanced = static_cast<int64_t>(std::sqrt(pattern.capacity / 8.0));
+  // Scratch holds no more States than there are results and entries.
+  const int64_t affordable = pattern.rows + pattern.capacity / (width * products);
+  const int64_t length =
+      greater(greater(balanced, kMinLength), ceil_div(pattern.capacity, affordable));
+  const int64_t spans = pattern.capacity / length;
+  Job<Fold> job = {fold, width, length, spans,
+                   device.take<typename Fold::State>(products * spans * width)};
+  job.blocks = ceil_div(spans * width, kThreads);
+  launch<fold_spans<Fold>>(device, {job.blocks * products, kThreads}, job);
+  job.blocks = ceil_div(pattern.rows * width, kThreads);
+  launch<fold_rows<Fold>>(device, {job.blocks * products, kThreads}, job);
+}
+
+}  // namespace jsparse::cuda::row_fold
