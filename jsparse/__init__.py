@@ -12,6 +12,7 @@ from jsparse._ops.assemble import concatenate, split_matrix, values_at
 from jsparse._ops.attention import attention
 from jsparse._ops.edges import outer_sum, sort_edges
 from jsparse._ops.embeddings import embedding_bag, gather_rows
+from jsparse._ops.partition import partition_rows
 from jsparse._ops.projection import SparseProjection
 from jsparse._ops.sddmm import sddmm
 from jsparse._ops.softmax import softmax
@@ -42,6 +43,7 @@ __all__ = [
     "merge",
     "optim",
     "outer_sum",
+    "partition_rows",
     "products_saveable",
     "pruning",
     "sddmm",

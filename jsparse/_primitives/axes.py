@@ -14,6 +14,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import xla
 from jax.sharding import PartitionSpec
 
+from jsparse._native.shards import mesh_axes
+
 
 class Axis(NamedTuple):
     size: int
@@ -51,6 +53,40 @@ def replicated(array: Any) -> Any:
     return jax.sharding.reshard(array, jax.typeof(array).sharding.update(spec=PartitionSpec()))
 
 
+def specs_of(array: Any) -> tuple[Any, ...]:
+    """The explicit mesh axes that each axis is sharded over."""
+    return tuple(jax.typeof(array).sharding.spec)
+
+
+def out_sharding(like: Any, specs: Sequence[Any] | None = None) -> Any:
+    """JAX's argument of that name: `specs`, or else those of `like`, if its mesh is explicit."""
+    sharding = jax.typeof(like).sharding
+    if not sharding.mesh.explicit_axes:
+        return None
+    return sharding if specs is None else sharding.update(spec=PartitionSpec(*specs))
+
+
+def reshaped(array: jax.Array, shape: Sequence[Any], specs: Sequence[Any]) -> jax.Array:
+    return array.reshape(shape, out_sharding=out_sharding(array, specs))
+
+
+def reordered(array: jax.Array, order: Any, **options: Any) -> jax.Array:
+    """`array[order]`. If that leaves its length as it is, it stays sharded as it is."""
+    specs = None if len(order) == len(array) else (None, *specs_of(array)[1:])
+    return array.at[order].get(out_sharding=out_sharding(array, specs), **options)
+
+
+def sharded_like(array: jax.Array, like: Any) -> jax.Array:
+    """`array` with the explicit sharding of `like`, which has its shape."""
+    if specs_of(array) == specs_of(like):
+        return array
+    return (
+        jax.sharding.reshard(array, out_sharding(like))
+        if any(specs_of(like))
+        else replicated(array)
+    )
+
+
 def axes_of(aval: Any) -> list[Axis]:
     return [Axis(*axis) for axis in zip(aval.shape, aval.sharding.spec, strict=True)]
 
@@ -73,6 +109,14 @@ def broadcast_batch(op: str, avals: Sequence[Any], core_ranks: Sequence[int]) ->
     return result
 
 
+def _without_repeats(axes: Sequence[Axis]) -> PartitionSpec:
+    """A mesh axis stays with the first axis that is sharded over it."""
+    specs: list[tuple[Any, ...]] = []
+    for axis in axes:
+        specs.append(tuple(name for name in mesh_axes(axis.spec) if name not in sum(specs, ())))
+    return PartitionSpec(*(spec or None for spec in specs))
+
+
 def result_aval(operands: Sequence[Any], axes: Sequence[Axis], dtype: Any) -> Any:
     """An abstract value on the operands' mesh that varies over the same manual axes."""
     like = next((aval for aval in operands if not aval.sharding.mesh.empty), operands[0])
@@ -81,7 +125,7 @@ def result_aval(operands: Sequence[Any], axes: Sequence[Axis], dtype: Any) -> An
         shape=tuple(axis.size for axis in axes),
         dtype=dtype,
         weak_type=False,
-        sharding=like.sharding.update(spec=PartitionSpec(*(axis.spec for axis in axes))),
+        sharding=like.sharding.update(spec=_without_repeats(axes)),
         manual_axis_type=like.manual_axis_type.update(varying=varying),
     )
 
@@ -102,13 +146,27 @@ def lead_with_mapped_axis(
     ]
 
 
+def _with_one_leading_spec(arrays: Sequence[Any]) -> list[Any]:
+    """If any array's first axis is sharded explicitly, shards them all so, as `vmap` requires."""
+    like = next((array for array in arrays if specs_of(array)[0] is not None), None)
+    if like is None:
+        return list(arrays)
+    spec = specs_of(like)[0]
+    return [
+        jax.sharding.reshard(array, out_sharding(like, (spec, *specs_of(array)[1:])))
+        for array in arrays
+    ]
+
+
 def map_all(operands: Sequence[Any], mapped: Sequence[int | None]) -> list[Any]:
     """Makes `vmap`'s axis the first of every operand, for kernels that do not broadcast."""
     size = next(x.shape[axis] for x, axis in zip(operands, mapped, strict=True) if axis is not None)
-    return [
-        jax.lax.broadcast(operand, (size,)) if axis is None else jnp.moveaxis(operand, axis, 0)
-        for operand, axis in zip(operands, mapped, strict=True)
-    ]
+    return _with_one_leading_spec(
+        [
+            jax.lax.broadcast(operand, (size,)) if axis is None else jnp.moveaxis(operand, axis, 0)
+            for operand, axis in zip(operands, mapped, strict=True)
+        ]
+    )
 
 
 def shared_axes(shape: Sequence[int], full: Sequence[int]) -> tuple[int, ...]:
@@ -145,4 +203,8 @@ def map_batch_axes(
         is_mapped = own == rank and operand.shape[0] == size
         inner.append(operand[0] if own == rank and not is_mapped else operand)
         in_axes.append(0 if is_mapped else None)
+    alike = iter(
+        _with_one_leading_spec([x for x, axis in zip(inner, in_axes, strict=True) if axis == 0])
+    )
+    inner = [x if axis is None else next(alike) for x, axis in zip(inner, in_axes, strict=True)]
     return jax.vmap(lambda *xs: map_batch_axes(function, xs, core_ranks), tuple(in_axes))(*inner)
