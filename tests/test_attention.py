@@ -174,6 +174,7 @@ class LayoutTest(base.TestCase):
             (layouts.causal(shape), lambda i, j: j <= i),
             (layouts.sliding_window(shape, 2), lambda i, j: abs(i - j) <= 2),
             (layouts.sliding_window(shape, (2, 1)), lambda i, j: j - i in (-2, -1, 0, 1)),
+            (layouts.sliding_window(shape, (0, 2**63 - 1)), lambda i, j: j >= i),
             (layouts.strided(shape, 3), lambda i, j: (i - j) % 3 == 0),
             (layouts.strided(shape, 3, fixed=True), lambda i, j: j in (2, 5, 8)),
             (layouts.global_tokens(shape, 2), lambda i, j: min(i, j) < 2),

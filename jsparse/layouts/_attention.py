@@ -58,6 +58,7 @@ def sliding_window(shape: Shape, window: int | tuple[int, int]) -> np.ndarray:
     if len(sides) != 2:
         raise ValueError(f"{op}: window must be a number or a pair (before, after), got {window}.")
     before, after = (_checks.as_size(op, "window", side) for side in sides)
+    before, after = min(before, rows.size), min(after, cols.size)  # sys.maxsize would overflow
     return (cols >= rows - before) & (cols <= rows + after)
 
 
