@@ -129,6 +129,23 @@ class GateTest(base.TestCase):
         self.assert_close(derivatives(sparse), derivatives(dense), 1e-5)
 
     @parameterized.parameters(False, True)
+    def test_second_derivatives_of_a_gate_inside_scan(self, straight_through):
+        g, w = np.float32([0, 0.5, 1]), np.float32([2, 3, -1])
+        A = CSR.from_dense(w[None])
+
+        def hessian(unrolled):
+            def loss(g, w):
+                def layer(w, _=None):
+                    W = gate(A.with_values(w), g, straight_through=straight_through)
+                    return jnp.exp(W.values / 4), None
+
+                return (layer(layer(w)[0]) if unrolled else jax.lax.scan(layer, w, length=2))[0][0]
+
+            return jax.jit(jax.jacrev(jax.grad(loss, (0, 1)), (0, 1)))(g, w)
+
+        self.assert_close(hessian(unrolled=False), hessian(unrolled=True), 1e-5)
+
+    @parameterized.parameters(False, True)
     def test_weights_that_are_not_finite(self, straight_through):
         A = CSR.from_dense(np.float32([[2, np.nan, np.inf, np.inf]]))
         gates, x, expected = np.float32([3, 0, 0, 1]), np.ones(1, "f"), [6, 0, 0, np.inf]

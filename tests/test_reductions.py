@@ -177,6 +177,17 @@ class ReductionTest(base.TestCase):
         expected = [(a - b) / 2e-6 for a, b in zip(above, below, strict=True)]
         self.assert_close(derivatives(*inputs), [expected] * 2)
 
+    def test_second_order_through_scan(self):
+        A, x = CSR.from_dense(np.float32([[1, 2], [3, 0]])), np.float32([1, 2.5])
+
+        def total(values, x):
+            """The result is (v1 v2 x0, v2 v1 x1), so this is v1 v2 (x0 + x1)."""
+            layer = functools.partial(jsparse.spmm, A.with_values(values), reduce="max")
+            return jax.lax.scan(lambda x, _: (layer(x), None), x, length=2)[0].sum()
+
+        mixed = jax.jit(jax.jacrev(jax.grad(total), 1))(A.values, x)
+        self.assert_equal(mixed, [[0, 0], [3, 3], [2, 2]])
+
     @parameterized.product(reduce=["mean", "max"], mode=["shard_map", "explicit"])
     def test_columns_on_several_devices(self, reduce, mode):
         sample, dy, x = Sample(), normal(4, 8), normal(5, 8)

@@ -93,6 +93,19 @@ class SoftmaxTest(base.TestCase):
         first, second = (array.imag * 1e30 for array in nudged[:2])
         self.assert_close(derivatives(values), (first, second, second), 1e-13)
 
+    def test_second_order_through_scan_with_tied_scores(self):
+        A = jsparse.CSR.from_dense(np.ones((1, 4), "f"))
+        scores = np.float32([2, 2, 2, 1])
+
+        def hessian(softmax):
+            def loss(scores):
+                return jax.lax.scan(lambda s, _: (3 * softmax(s), None), scores, length=2)[0][0]
+
+            return jax.jit(jax.jacrev(jax.grad(loss)))(scores)
+
+        actual = hessian(lambda scores: jsparse.softmax(A.with_values(scores)).values)
+        self.assert_close(actual, hessian(jax.nn.softmax), 1e-5)
+
     @backends.on_each(["baseline", "portable", *backends.CUDA])
     def test_vmap_over_heads_and_patterns(self):
         samples = [Sample((2, 2), dynamic=True, seed=seed) for seed in range(3)]

@@ -10,6 +10,7 @@ from jsparse._formats.compressed import CSR
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._native.backends import current_backend
 from jsparse._primitives import axes, segments
+from jsparse._primitives.in_place_of import in_place_of
 from jsparse._primitives.index import Index
 from jsparse._primitives.products import accumulator_dtype, bind_spmm
 from jsparse._primitives.row_max import row_max
@@ -51,22 +52,11 @@ def reduced_product(
     )
 
 
-@jax.custom_jvp
-def _in_place_of(value: jax.Array, original: jax.Array) -> jax.Array:
-    """`value`, with the derivatives of `original`, which is never computed."""
-    return value
-
-
-@_in_place_of.defjvp
-def _in_place_of_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _in_place_of(*primals), tangents[1]
-
-
 def _rounded(values: jax.Array, dtype: Any, wide: Any) -> jax.Array:
     """`values` rounded to `dtype` and held as `wide`. Their gradient is not rounded."""
     if jnp.promote_types(values.dtype, dtype) == dtype:
         return values.astype(dtype).astype(wide)
-    return _in_place_of(values.astype(dtype).astype(wide), values.astype(wide))
+    return in_place_of(values.astype(dtype).astype(wide), values.astype(wide))
 
 
 @functools.partial(
@@ -120,7 +110,7 @@ def _extreme(
     def product(x: jax.Array) -> jax.Array:
         table, weights = jax.lax.stop_gradient((x, values.astype(dtype)))
         elements, winners = row_max(table, index.indices, index.indptr, weights, smallest=smallest)
-        elements = _in_place_of(elements, pick(index, winners, x))
+        elements = in_place_of(elements, pick(index, winners, x))
         return (pick(index, winners, values) * elements.astype(wide)).astype(dtype)
 
     if x.ndim == 1:

@@ -13,6 +13,7 @@ from jsparse._formats.slots import Matrix
 from jsparse._ops.arguments import as_real, check_sparse, float_values
 from jsparse._primitives import segments
 from jsparse._primitives.axes import vary_together
+from jsparse._primitives.in_place_of import in_place_of
 from jsparse._primitives.index import Index, close
 from jsparse._primitives.products import accumulator_dtype
 
@@ -126,7 +127,10 @@ def _gate(
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _scaled(gates: jax.Array, values: jax.Array, straight_through: bool) -> jax.Array:
     """Zero where closed, even for NaN, as in a product that skips the block."""
-    return jnp.where(gates == 0, 0, gates * values)
+    original = (
+        gates * jax.lax.stop_gradient(values) + values if straight_through else gates * values
+    )
+    return in_place_of(jnp.where(gates == 0, 0, gates * values), original)
 
 
 @functools.partial(_scaled.defjvp, symbolic_zeros=True)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jsparse._native.backends import use_library
 from jsparse._primitives import segments
+from jsparse._primitives.in_place_of import in_place_of
 from jsparse._primitives.index import Index
 
 
@@ -20,12 +21,12 @@ def _spread(index: Index, per_row: jax.Array, blocks: jax.Array) -> jax.Array:
 def normalize(backend: Any, index: Index, scores: jax.Array) -> jax.Array:
     """The softmax of blocks in which everything that is left out is -inf."""
     with use_library(backend):
-        peaks = segments.maxima(index, scores.max(2))
+        peaks = segments.maxima(index, jax.lax.stop_gradient(scores).max(2))
         peaks = _spread(index, jnp.where(peaks == -jnp.inf, 0, peaks), scores)
         # XLA may fuse the scaling into the subtraction, where a huge peak would not cancel itself.
-        terms = jnp.exp(jnp.where(scores == peaks, 0, scores - peaks))
-        # A row's largest term is 1, so only a row of nothing sums to less.
-        return terms * _spread(index, 1 / jnp.maximum(segments.sums(index, terms.sum(2)), 1), terms)
+        terms = jnp.exp(in_place_of(jnp.where(scores == peaks, 0, scores - peaks), scores - peaks))
+        sums = segments.sums(index, terms.sum(2))
+        return terms * _spread(index, 1 / jnp.where(sums == 0, 1, sums), terms)
 
 
 @normalize.defjvp
