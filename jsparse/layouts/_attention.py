@@ -141,7 +141,7 @@ def from_predicate(
         count = min(step, rows - first)
         queries = np.arange(first * height, (first + count) * height)[:, None]
         holds = _ask(op, predicate, queries, keys)
-        mask[first : first + count] = holds.reshape(count, height, cols, width).any(1).any(2)
+        mask[first : first + count] = np.any(holds.reshape(count, height, cols, width).any(1), 2)
     return mask
 
 
