@@ -136,7 +136,7 @@ class Pattern(abc.ABC):
         indices = xp.pad(
             indices[:capacity], (0, max(0, capacity - len(indices))), constant_values=-1
         )
-        return DynamicPattern.build(indptr, indices, self.shape, self.block_shape)
+        return DynamicPattern._build(indptr, indices, self.shape, self.block_shape)
 
     def static(self) -> "Pattern":
         """This pattern as a constant. Its indices must be concrete. Slots keep their positions."""
@@ -279,7 +279,9 @@ class DynamicPattern(Pattern):
         self._leaves, self._shape, self._block_shape = leaves, shape, block_shape
 
     @classmethod
-    def build(cls, indptr: Any, indices: Any, shape: Shape, block_shape: Shape) -> "DynamicPattern":
+    def _build(
+        cls, indptr: Any, indices: Any, shape: Shape, block_shape: Shape
+    ) -> "DynamicPattern":
         """From int32 rows that start at 0, never decrease, and have -1 for all padding."""
         index = orders.with_column_order(indptr, indices, shape[1] // block_shape[1])
         # The leaves may be donated, so none may share a buffer with another pattern.
@@ -314,7 +316,7 @@ class DynamicPattern(Pattern):
 
     def _transposed(self) -> Pattern:
         index = self._index("T")
-        return DynamicPattern.build(
+        return DynamicPattern._build(
             index.column_indptr, index.column_indices, self.shape[::-1], self.block_shape[::-1]
         )
 
@@ -338,7 +340,7 @@ def from_clean_rows(indptr: Any, indices: Any, shape: Shape, block_shape: Shape)
     """A static pattern from NumPy arrays and a dynamic one from any others. Checks nothing."""
     if isinstance(indptr, np.ndarray) and isinstance(indices, np.ndarray):
         return StaticPattern(indptr, indices, shape, block_shape)
-    return DynamicPattern.build(indptr, indices, shape, block_shape)
+    return DynamicPattern._build(indptr, indices, shape, block_shape)
 
 
 def from_csr(op: str, indptr: Any, indices: Any, shape: Any, block_shape: Any) -> Pattern:
