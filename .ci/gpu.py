@@ -53,6 +53,12 @@ class Outcome(NamedTuple):
     output: str
 
 
+def conformance_tests() -> list[str]:
+    """The files with cases for each back end. Others import packages that may not be installed."""
+    paths = sorted(ROOT.glob("tests/test_*.py"))
+    return [f"tests/{path.name}" for path in paths if "backends.on_each" in path.read_text()]
+
+
 def stages(build: Path, rehearse: bool) -> list[Stage]:
     python = sys.executable
     backend = "emulator" if rehearse else "gpu"
@@ -74,13 +80,13 @@ def stages(build: Path, rehearse: bool) -> list[Stage]:
         return Check(name, tests if rehearse else (*prefix, *tests), allocator)
 
     sanitizers = [sanitizer(tool, tool, small) for tool in ("memcheck", "racecheck", "synccheck")]
-    corrupt = (*pytest, "tests/test_corrupt_indices.py")
+    corrupt = (*pytest, "tests/test_corrupt_indices.py", "tests/test_fuzz.py")
     sanitizers.append(sanitizer("memcheck of corrupt indices", "memcheck", corrupt))
     workers = str(max(1, min(8, len(os.sched_getaffinity(0)) // 2)))
     tests = [
         Check("card", (python, "-c", card), quoted=True),
         Check("self-check", (python, "-m", "jsparse"), quoted=True),
-        Check("tests", (*pytest, "--numprocesses", workers, "tests")),
+        Check("tests", (*pytest, "--numprocesses", workers, *conformance_tests())),
         # This asks XLA to capture even a single call in a CUDA graph.
         Check("graphs", small, (("XLA_FLAGS", "--xla_gpu_graph_min_graph_size=1"),)),
     ]

@@ -15,9 +15,10 @@ _REPEATS = flags.DEFINE_integer("repeats", 5, "Turns that each entrant gets.", l
 
 # Longer than any entrant's threads keep spinning after its last call.
 _PAUSE_SECONDS = 0.015
-# A turn is as many calls as fit in this time, and at least one.
-_TURN_SECONDS = 0.025
-# An entrant that is this many times slower than the best peer gets a single turn.
+# A turn is as many calls as fit in this time. The first call after another entrant's turn finds
+# caches and free memory cold, so a turn has enough calls for the median to leave it out.
+_TURN_SECONDS, _TURN_CALLS = 0.025, 3
+# An entrant that is this many times slower than the best peer gets one short turn.
 _HOPELESS = 4
 
 # Why an entrant could not take part, by its name.
@@ -72,14 +73,14 @@ def race(builders: Mapping[str, Builder], pause: float = _PAUSE_SECONDS) -> dict
     entrants = _build(builders)
     for name, entrant in entrants.items():
         _check(name, entrant)  # also compiles
-    times = {name: _turn(entrant, pause) for name, entrant in entrants.items()}
+    times = {name: _turn(entrant, pause, 1) for name, entrant in entrants.items()}
     first = {name: statistics.median(calls) for name, calls in times.items()}
     peers = [seconds for name, seconds in first.items() if not _is_yardstick(name)]
     limit = _HOPELESS * min(peers, default=np.inf)
     contenders = [name for name in times if first[name] <= limit or _is_yardstick(name)]
     for _ in range(_REPEATS.value - 1):
         for name in contenders:
-            times[name] += _turn(entrants[name], pause)
+            times[name] += _turn(entrants[name], pause, _TURN_CALLS)
     return {name: statistics.median(calls) for name, calls in times.items()}
 
 
@@ -122,11 +123,11 @@ def _wait(output: Any) -> None:
         jax.block_until_ready(output)
 
 
-def _turn(entrant: Entrant, pause: float) -> list[float]:
+def _turn(entrant: Entrant, pause: float, least: int) -> list[float]:
     time.sleep(pause)
     calls: list[float] = []
     deadline = time.perf_counter() + _TURN_SECONDS
-    while not calls or time.perf_counter() < deadline:
+    while len(calls) < least or time.perf_counter() < deadline:
         start = time.perf_counter()
         _wait(entrant.run())
         calls.append(time.perf_counter() - start)

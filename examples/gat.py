@@ -2,9 +2,7 @@
 
     python examples/gat.py --data cora.npz
 
-The file holds two CSR matrices, as `adj_{data,indices,indptr,shape}` (a symmetric adjacency
-matrix) and `features_{data,indices,indptr,shape}`; `labels`; and the nodes of each split, as
-`train_idx`, `val_idx` and `test_idx`. The paper reports 83.0% on Cora and 72.5% on Citeseer.
+planetoid.py describes the file. The paper reports 83.0% on Cora and 72.5% on Citeseer.
 """
 
 import functools
@@ -14,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import scipy.sparse
+import planetoid
 from absl import app, flags, logging
 
 import jsparse
@@ -58,21 +56,8 @@ class Run(NamedTuple):
 
 
 def load(path: str) -> Graph:
-    """Gives each node one edge to itself, and normalises its features to sum to 1."""
-    with np.load(path) as file:
-        adjacency, features = (
-            scipy.sparse.csr_array(
-                tuple(file[f"{name}_{part}"] for part in ("data", "indices", "indptr")),
-                shape=tuple(file[f"{name}_shape"]),
-            )
-            for name in ("adj", "features")
-        )
-        labels = jnp.asarray(file["labels"])
-        splits = {name: jnp.asarray(file[f"{name}_idx"]) for name in ("train", "val", "test")}
-    edges = jsparse.CSR.from_scipy(adjacency + scipy.sparse.eye_array(len(labels))).pattern
-    totals = features.sum(axis=1)
-    features = scipy.sparse.diags_array(1 / np.where(totals == 0, 1, totals)) @ features
-    return Graph(edges, jsparse.CSR.from_scipy(features), labels, splits)
+    adjacency, *rest = planetoid.read(path)
+    return Graph(jsparse.CSR.from_scipy(adjacency).pattern, *rest)
 
 
 def new_layer(key: jax.Array, heads: int, inputs: int, outputs: int) -> Head:

@@ -2,9 +2,7 @@
 
     python examples/gcn.py --data cora.npz
 
-The file holds two CSR matrices, as `adj_{data,indices,indptr,shape}` (a symmetric adjacency
-matrix) and `features_{data,indices,indptr,shape}`; `labels`; and the nodes of each split, as
-`train_idx`, `val_idx` and `test_idx`. The paper reports 81.5% on Cora and 70.3% on Citeseer.
+planetoid.py describes the file. The paper reports 81.5% on Cora and 70.3% on Citeseer.
 """
 
 import statistics
@@ -14,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import planetoid
 import scipy.sparse
 from absl import app, flags, logging
 
@@ -37,24 +36,10 @@ class Graph(NamedTuple):
 
 
 def load(path: str) -> Graph:
-    """Normalises the adjacency to D^-1/2 (A + I) D^-1/2, and each node's features to sum to 1."""
-    with np.load(path) as file:
-        adjacency, features = (
-            scipy.sparse.csr_array(
-                tuple(file[f"{name}_{part}"] for part in ("data", "indices", "indptr")),
-                shape=tuple(file[f"{name}_shape"]),
-            )
-            for name in ("adj", "features")
-        )
-        labels = jnp.asarray(file["labels"])
-        splits = {name: jnp.asarray(file[f"{name}_idx"]) for name in ("train", "val", "test")}
-    adjacency = adjacency + scipy.sparse.eye_array(len(labels))
+    """Normalises the adjacency to D^-1/2 (A + I) D^-1/2."""
+    adjacency, *rest = planetoid.read(path)
     scale = scipy.sparse.diags_array(adjacency.sum(axis=1) ** -0.5)
-    totals = features.sum(axis=1)
-    features = scipy.sparse.diags_array(1 / np.where(totals == 0, 1, totals)) @ features
-    return Graph(
-        *map(jsparse.CSR.from_scipy, (scale @ adjacency @ scale, features)), labels, splits
-    )
+    return Graph(jsparse.CSR.from_scipy(scale @ adjacency @ scale), *rest)
 
 
 def dropout(key: jax.Array, x: jax.Array) -> jax.Array:

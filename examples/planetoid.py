@@ -1,0 +1,33 @@
+"""Reads a citation graph for gcn.py and gat.py.
+
+The .npz file holds two CSR matrices, as `adj_{data,indices,indptr,shape}` (a symmetric adjacency
+matrix) and `features_{data,indices,indptr,shape}`; `labels`; and the nodes of each split, as
+`train_idx`, `val_idx` and `test_idx`.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+import jsparse
+
+
+def read(path: str) -> tuple[Any, jsparse.CSR, jax.Array, dict[str, jax.Array]]:
+    """SciPy's adjacency plus the identity; features that sum to 1 for each node; labels; splits."""
+    with np.load(path) as file:
+        adjacency, features = (
+            scipy.sparse.csr_array(
+                tuple(file[f"{name}_{part}"] for part in ("data", "indices", "indptr")),
+                shape=tuple(file[f"{name}_shape"]),
+            )
+            for name in ("adj", "features")
+        )
+        labels = jnp.asarray(file["labels"])
+        splits = {name: jnp.asarray(file[f"{name}_idx"]) for name in ("train", "val", "test")}
+    adjacency = adjacency + scipy.sparse.eye_array(len(labels))
+    totals = features.sum(axis=1)
+    features = scipy.sparse.diags_array(1 / np.where(totals == 0, 1, totals)) @ features
+    return adjacency, jsparse.CSR.from_scipy(features), labels, splits
