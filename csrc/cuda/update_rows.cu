@@ -90,7 +90,7 @@ struct Team {
   // Adds terms of one level, one by one.
   template <int kLevel>
   JSPARSE_DEVICE void add_each(Range terms, int64_t tile, Share<A>& sum) const {
-#pragma unroll 4
+#pragma unroll(kLevel < 0 ? 4 : 1)  // pieces are rare, and unrolling them too would spill
     for (int64_t term = terms.begin; term < terms.end; ++term) {
       if constexpr (kLevel >= 0) {
         const A* source = piece<kLevel>(term);
