@@ -124,7 +124,14 @@ def table() -> None:
         f"{work.bags.rows:,} x {work.bags.dim} float32 with a full LRU cache of a tenth of the "
         "rows. A workload's name ends in both bounds. NumPy runs `table[ids]` and `np.add.at` on "
         "the bare table. Milliseconds.",
-        ("Workload", "JAX deltas", "NumPy deltas", "NumPy", "Speed-up (target)", "NumPy deltas"),
+        (
+            "Workload",
+            "JAX deltas",
+            "NumPy deltas",
+            "NumPy",
+            "Speed-up (target)",
+            "With NumPy deltas",
+        ),
         _speed_rows(work),
     )
     report.table(

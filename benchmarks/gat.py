@@ -113,6 +113,6 @@ def table() -> None:
         "Graph attention",
         "Milliseconds (MB of scratch) for one layer on the `graph` workload, with its dense "
         "projection: the output, and the gradients of the features and all parameters.",
-        ["Workload", "Heads", "jsparse", "Segment ops", "Speedup"],
+        ["Workload", "Heads", "jsparse", "Segment ops", "Speed-up"],
         (_row(name, heads) for name, heads in _HEADS.items() if harness.selected(name)),
     )
