@@ -19,7 +19,7 @@ def main() -> None:
     ax.bar_label(bars, [f"{x}x {peer}" for _, peer, x in rows], padding=4, fontsize=9)
     ax.axvline(1, color="black", linewidth=0.8, zorder=0)
     ax.set(xlabel="Speed relative to the peer, on 2 CPU cores")
-    ax.margins(x=0.3, y=0.02)
+    ax.margins(x=0.4, y=0.02)
     ax.invert_yaxis()
     ax.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jsparse"}):
