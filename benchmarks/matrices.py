@@ -52,7 +52,7 @@ def small_world(blocks: int, block: int, links: int) -> scipy.sparse.bsr_array:
 def read(path: Path) -> scipy.sparse.csr_array:
     """The pattern of a Matrix Market (.mtx) or DLMC (.smtx) file, with random values."""
     if path.suffix == ".mtx":
-        return _with_random_values(scipy.io.mmread(path))
+        return _with_random_values(scipy.io.mmread(path, spmatrix=False))
     sizes, indptr, indices = path.read_text().splitlines()[:3]
     rows, cols, entries = map(int, sizes.split(","))
     index = (np.array(line.split(), np.int32) for line in (indices, indptr))

@@ -230,7 +230,7 @@ class RealMatrixTest(base.TestCase):
         "young1c",
     )
     def test_matches_scipy(self, name):
-        matrix = scipy.sparse.coo_array(scipy.io.mmread(base.data_file(f"matrices/{name}.mtx")))
+        matrix = scipy.io.mmread(base.data_file(f"matrices/{name}.mtx"), spmatrix=False)
         self.enterContext(jax.enable_x64())
         A = CSR.from_scipy(matrix)
         self.assertEqual(A.pattern.capacity, matrix.nnz)
