@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jsparse import _checks
+from jsparse import _checks, _settings
 from jsparse._formats import bags as given_bags
 from jsparse._formats import tt_rows
 from jsparse._formats.matrix import SparseMatrix
@@ -19,6 +19,8 @@ from jsparse._primitives import axes, bags
 from jsparse._primitives.distinct import distinct
 from jsparse._primitives.products import accumulator_dtype
 from jsparse._primitives.row_max import row_max
+
+MODES = ("sum", "mean", "max")
 
 
 def embedding_bag(
@@ -50,8 +52,7 @@ def embedding_bag(
       [1.5 4. ]
     """
     op = "embedding_bag"
-    if not isinstance(mode, str) or mode not in ("sum", "mean", "max"):
-        raise ValueError(f"{op}: mode must be 'sum', 'mean' or 'max', got {mode!r}.")
+    _settings.check_choice(op, "mode", mode, MODES)
     if isinstance(table, TTEmbedding):
         table._check(op)
     elif not isinstance(table, SparseMatrix):

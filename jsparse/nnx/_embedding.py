@@ -9,10 +9,9 @@ from flax import nnx
 
 from jsparse import _checks, _settings
 from jsparse._formats.tensor_train import TTEmbedding
-from jsparse._ops.embeddings import embedding_bag
+from jsparse._ops.embeddings import MODES, embedding_bag
 from jsparse.nnx._arguments import check_rngs
 
-_MODES = ("sum", "mean", "max")
 _AS_EMBED = nnx.initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
 
 
@@ -25,7 +24,7 @@ class _Bag(nnx.Module):
 
     def __init__(self, num_embeddings: int, features: int, mode: str, dtype: Any, param_dtype: Any):
         op = type(self).__name__
-        _settings.check_choice(op, "mode", mode, _MODES)
+        _settings.check_choice(op, "mode", mode, MODES)
         self.num_embeddings = _checks.as_size(op, "num_embeddings", num_embeddings, minimum=1)
         self.features = _checks.as_size(op, "features", features, minimum=1)
         self.mode = mode
