@@ -12,6 +12,7 @@ import numpy as np
 import scipy
 
 import jsparse
+from jsparse._native.availability import local_devices, usable_library
 from jsparse._native.libraries import DEFAULTS, LibraryError
 
 _DTYPES = ("float32", "float64", "bfloat16", "float16")
@@ -51,13 +52,6 @@ def _mismatches(device: Any) -> Iterator[str]:
                     yield f"{name} differs in {dtype}, with blocks of {block} and width {width}"
 
 
-def _devices(name: str) -> list[Any]:
-    try:
-        return jax.local_devices(backend=name)
-    except RuntimeError:
-        return []
-
-
 def main() -> int:
     """Prints the report. Returns 1 if a present device's kernels are wrong or missing."""
     print(
@@ -68,8 +62,8 @@ def main() -> int:
         f"scipy {scipy.__version__}"
     )
     failed = False
-    for name, library in DEFAULTS.items():
-        devices = _devices(name)
+    for name in DEFAULTS:
+        devices, library = local_devices(name), usable_library(name)
         if isinstance(library, LibraryError):
             print(f"{name}: no native kernels{'' if devices else ', and no device'}. {library}")
             failed |= bool(devices)
@@ -84,7 +78,7 @@ def main() -> int:
             for problem in problems:
                 print(f"    {problem}")
             failed |= bool(problems)
-    covered = [device for name in DEFAULTS for device in _devices(name)]
+    covered = [device for name in DEFAULTS for device in local_devices(name)]
     for device in jax.local_devices():
         if device not in covered:
             print(f"{device}: portable lowering")

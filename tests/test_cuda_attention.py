@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import jsparse
-from jsparse._native import scratch
 
 from support import attention, backends, base, emulator
 from support.attention import TOLERANCES, Problem
@@ -79,6 +78,17 @@ class CudaAttentionTest(base.TestCase):
     def test_every_kernel(self, dtype):
         self.check(VARIANTS[dtype])
 
+    @backends.on_each(backends.CUDA, dim=[40, 100, 136])
+    def test_tf32(self, dim):
+        """tf32 has the 11 bits of float16, so that tolerance holds, and the one of float32 not."""
+        problem = Problem((32, 24), 70, 90, dim, causal=True, lengths=(81,), **GROUPED)
+        with jax.default_matmul_precision("tensorfloat32"):
+            (actual,) = attention.run([problem])
+        self.assert_close(actual, problem.expected(), TOLERANCES["float16"])
+        for got, expected in zip(actual, problem.expected(), strict=True):
+            with self.assertRaises(AssertionError):
+                self.assert_close(got, expected, TOLERANCES["float32"])
+
     @backends.on_each(backends.CUDA, path=PATHS)
     def test_paths(self, path):
         self.check(PATHS[path])
@@ -129,31 +139,3 @@ class CostTest(base.TestCase):
         self.assertEqual(self.products(full, 64, key_value_seq_lengths=[64]), 2 * per_block)
         with self.subTest("small blocks fill their steps"):
             self.assertEqual(self.products(np.ones((4, 4), bool), 16), per_block)
-
-    def scratch_and_bound(self, dtype, length, heads, dim):
-        """Of the gradient, which takes all that the forward pass does."""
-        x = jax.core.ShapedArray((length, heads, dim), jnp.dtype(dtype))
-        log_sum = x.update(shape=(heads, length), dtype=jnp.promote_types(dtype, "float32"))
-        index = [jax.core.ShapedArray((1, size), np.dtype("int32")) for size in (2, 1, 2, 1)]
-        operands = [*index, index[0].update(shape=()), x, x, x, x, log_sum, x]
-        attributes = {"block_rows": length, "block_cols": length, "columns": 1, "scale": 1.0}
-        attributes |= {"causal": False, "allow_tf32": False}
-        needed = emulator.load().scratch.aval("attention_gradient", operands, [x] * 3, attributes)
-        return needed.size, scratch.upper_bound([*operands, x, x, x]).size
-
-    @backends.on_each(["emulator"])
-    def test_scratch(self):
-        self.enterContext(jax.enable_x64())
-        length, heads = 3_000_000, 8
-        for dtype in VARIANTS:
-            self.assertLessEqual(*self.scratch_and_bound(dtype, length, heads, 1))
-            needed, _ = self.scratch_and_bound(dtype, length, heads, 64)
-            self.assertEqual(needed, 16 * length * heads)
-
-    @backends.on_each(["emulator"])
-    def test_sizes_past_the_limits_are_refused(self):
-        for sizes in ((2**30, 1, 8), (1, 2**20, 256)):
-            with self.assertRaisesRegex(ValueError, r"attention_gradient: .* below 2\^30"):
-                self.scratch_and_bound("float32", *sizes)
-        with self.assertRaisesRegex(ValueError, "too large for one CUDA grid"):
-            self.scratch_and_bound("float32", 2**29, 512, 8)

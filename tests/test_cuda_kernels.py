@@ -31,6 +31,11 @@ PATHS = {
         *(Case((3, 50), 1300, width=width, skewed=True, padding=2) for width in (7, 24, 129)),
     ],
     "empty_rows": [Case((4000, 9), 30, width=width, padding=2) for width in (1, 8)],
+    # Rows that are no whole packs, and too seldom read to be staged.
+    "unpacked_rows": [
+        *(Case((23, 90), 300, width=37, dtype=dtype, skewed=True, padding=2) for dtype in DTYPES),
+        Case((5, 60), 14, (3, 5), 6, padding=2),
+    ],
     # A few results and a long sum, which is split.
     "split_sum": [
         *(Case((2, 3), 4, width=1100, dtype=dtype) for dtype in DTYPES),
@@ -85,6 +90,8 @@ class CudaKernelTest(base.TestCase):
         self.assert_equal(
             jsparse.spmm(A, x, precision="tensorfloat32"), np.full((8, 2), 1 + 2**-10)
         )
+        with jax.default_matmul_precision("tensorfloat32"):
+            self.assert_equal(A @ x, np.full((8, 2), 1 + 2**-10))
 
     @backends.on_each(backends.CUDA, dtype=["bfloat16", "float16"])
     def test_half_types_round_to_nearest_even(self, dtype):

@@ -8,10 +8,12 @@ import numpy as np
 
 import jsparse
 from jsparse._native import libraries
+from jsparse._native.backends import current_backend
 
 from support import backends, base
 
 NATIVE = [name for name in backends.BACKENDS if name != "portable"]
+STATIC = jsparse.Pattern.from_mask(np.random.default_rng(1).random((23, 23)) < 0.3)
 
 
 def random_indices(rng, like):
@@ -33,7 +35,10 @@ def everything(pattern, ids, offsets, table):
             jsparse.spmm(A, x, reduce="max"),
             jsparse.embedding_bag(table, ids, offsets, mode="max"),
             jsparse.embedding_bag(table, ids, offsets, mode="mean"),
+            jsparse.embedding_bag(table, ids[:100].reshape(25, 4)),
+            jsparse.embedding_bag(table, ids[:100].reshape(2, 50)),
             A @ x,
+            jsparse.CSR(values, STATIC) @ x,
         ]
         return sum(result.sum() for result in results)
 
@@ -53,12 +58,12 @@ class FuzzTest(base.TestCase):
     def test_random_indices(self):
         rng = np.random.default_rng(0)
         table = rng.standard_normal((37, 19), np.float32)
-        pattern = jsparse.Pattern.from_mask(rng.random((23, 23)) < 0.3).dynamic()
-        indices = pattern, np.zeros(101, np.int32), np.zeros(12, np.int32)
+        indices = STATIC.dynamic(), np.zeros(101, np.int32), np.zeros(12, np.int32)
         lowered = jax.jit(everything).lower(*indices, table)
-        if self.backend is backends.BACKENDS["baseline"]:  # the CPU has every handler
-            called = re.findall(r"@jsparse_baseline_(\w+)_v\d", lowered.as_text())
-            self.assertEqual(set(called), set(libraries._OPS))
+        library = current_backend()
+        library = libraries.DEFAULTS["cuda"] if library == "native" else library
+        called = re.findall(r"custom_call @(\w+_v\d)", lowered.as_text())
+        self.assertEqual(set(called), set(library.targets.values()))
         program = lowered.compile()
         for _ in range(300 // self.backend.stride**2):
             spoilt = jax.tree.map(

@@ -6,6 +6,7 @@ import numpy as np
 
 import jsparse
 from jsparse import RowSparse, optim
+from jsparse._primitives.clean_offsets import clean_offsets
 from jsparse._primitives.distinct import distinct
 from jsparse._primitives.row_max import row_max
 from jsparse._primitives.rule import Coefficients, Variables
@@ -17,9 +18,12 @@ from support.matrices import normal
 
 LOW, HIGH = -(2**31), 2**31 - 1
 # Each kind of state, with widths that end within a vector, a team's lanes, and its second tile.
+# CUDA reads multiples of 4 in packs.
 UPDATES = [
     ("adagrad", 133, {"row_wise": True, "weight_decay": 0.1, "counter_halflife": 2}),
     ("adam", 21, {"weight_decay": 0.1}),
+    ("adam", 136, {"weight_decay": 0.1, "row_wise": True}),
+    ("adam", 12, {}),
     ("sgd", 1, {"momentum": 0.9}),
 ]
 
@@ -80,11 +84,11 @@ class TableKernelTest(base.TestCase):
         moves = 1 + 9e-5 / 0.19 / np.sqrt(0.999 * least / (1 - 0.999**2))
         self.assert_close(w, np.array([[-1e-3 * moves], [0]]), 1e-3)
 
-    @backends.on_each(dtype=["bfloat16", "float16"])
-    def test_stochastic_rounding_draws_the_same_bits_as_the_dense_rule(self, dtype):
+    @backends.on_each(dtype=["bfloat16", "float16"], dim=[37, 40])
+    def test_stochastic_rounding_draws_the_same_bits_as_the_dense_rule(self, dtype, dim):
         """Every step is exact in float32, so only the rounding could differ."""
         rng = np.random.default_rng(0)
-        table = rng.integers(-200, 200, (40, 37)).astype(np.float32)
+        table = rng.integers(-200, 200, (40, dim)).astype(np.float32)
         values = rng.integers(-999, 999, table.shape).astype(np.float32) / 1024
         scales = 2.0 ** np.array([0, -25, -8, 5] * 10, np.float32)[:, None]  # subnormals too
         table, values = (table * scales).astype(jnp.dtype(dtype)), values * scales
@@ -113,6 +117,56 @@ class TableKernelTest(base.TestCase):
             trainer = tables.Trainer("adagrad", rates[i], table[i], **options)
             trainer.step(tables.row_gradients(bags, values, 11))
             self.assert_close([leaf[i] for leaf in new], trainer.leaves, 1e-5)
+
+    @backends.on_each(backends.CUDA, dtype=DTYPES)
+    def test_bags_of_one_length(self, dtype):
+        """Whole packs and not, several panels, and bags too long for a thread to walk."""
+        self.enterContext(jax.enable_x64(dtype == "float64"))
+        rng = np.random.default_rng(0)
+        for bags, length, dim in ((70, 5, 24), (3, 6, 264), (9, 3, 37), (300, 1, 1), (2, 45, 8)):
+            # Sums of these are exact in every dtype.
+            table = rng.integers(-2, 3, (11, dim)).astype(jnp.dtype(dtype))
+            table[[0, -1]] = np.nan
+            ids = rng.choice([LOW, -1, 11, *range(1, 10)], (bags, length)).astype(np.int32)
+            live = (ids > 0) & (ids < 11)
+            weights = np.where(live, rng.integers(-2, 3, ids.shape), np.nan).astype(table.dtype)
+            rows = np.float64(table)[np.where(live, ids, 0)]
+            for own in (None, weights):
+                terms = rows if own is None else rows * np.float64(own)[..., None]
+                actual = jax.jit(jsparse.embedding_bag)(table, ids, weights=own)
+                self.assert_equal(actual, terms.sum(1, where=live[..., None]))
+
+    @backends.on_each(backends.CUDA, shape=[(2, 1), (2, 4), (40, 4)])
+    def test_stacks_of_lookups(self, shape):
+        length, dim = shape
+        ids = np.random.default_rng(0).integers(11, size=(3, 5, length), dtype=np.int32)
+        stacks = normal(3, 11, dim), ids, normal(*ids.shape)
+
+        def lookups(table, ids, weights):
+            offsets = np.arange(6) * length
+            ragged = jsparse.embedding_bag(table, ids.ravel(), offsets, weights=weights.ravel())
+            return ragged, *(jsparse.embedding_bag(table, ids, weights=w) for w in (weights, None))
+
+        for in_axes in ((0, None, None), (None, 0, None), (None, None, 0), (0, 0, 0)):
+            arguments = [
+                x[0] if axis is None else x for x, axis in zip(stacks, in_axes, strict=True)
+            ]
+            table, own_ids, weights = map(np.broadcast_to, arguments, [x.shape for x in stacks])
+            rows = np.float64(table)[np.arange(3)[:, None, None], own_ids]
+            weighted = (rows * weights[..., None]).sum(2)
+            actual = jax.jit(jax.vmap(lookups, in_axes))(*arguments)
+            self.assert_close(actual, (weighted, weighted, rows.sum(2)))
+
+    @backends.on_each()
+    def test_clean_offsets(self):
+        """On CUDA, lists of one tile, of several chunks, and of chunks with several tiles."""
+        rng = np.random.default_rng(0)
+        for shape in self.some([(2, 5000), (1, 1), (2, 17_000), (1, 530_000)]):
+            noise = rng.choice([LOW, -9, 0, 0, 4000], shape, p=[0.1, 0.1, 0.4, 0.3998, 0.0002])
+            offsets = np.maximum(np.arange(shape[1]) + noise, LOW).astype(np.int32)
+            limit = shape[1] - 1
+            clean = jax.jit(jax.vmap(lambda own, limit=limit: clean_offsets(own, limit)))(offsets)
+            self.assert_equal(clean, np.maximum.accumulate(np.clip(offsets, 0, limit), axis=1))
 
     @backends.on_each(dtype=DTYPES)
     def test_row_max(self, dtype):

@@ -85,6 +85,21 @@ class LookupTest(base.TestCase):
         self.assertRegex(program, r"f32\[\d+,16,32\] = jsparse_sddmm")  # eight ids to a block
         self.check(*arguments)
 
+    @backends.on_each(NATIVE, gpu_bytes=(40_000, 1 << 30))
+    def test_chunks_of_an_accelerator(self, gpu_bytes):
+        """Two of them, or none. Here the CPU takes that branch too."""
+        self.enterContext(chunks_of(20_000))
+        self.enterContext(mock.patch.object(tensor_train, "_GPU_CHUNK_BYTES", gpu_bytes))
+        self.enterContext(
+            mock.patch.object(jax.lax, "platform_dependent", lambda x, cpu, default: default(x))
+        )
+        jax.clear_caches()
+        self.addCleanup(jax.clear_caches)
+        arguments = problem(trains.random_cores((9, 3, 8), (2, 4, 4), (8, 8)), size=130, hot=0)
+        lengths = set(re.findall(r"length=(\d+)", str(with_gradients.trace(*arguments).jaxpr)))
+        self.assertEqual(lengths, {"2"} if gpu_bytes == 40_000 else set())
+        self.check(*arguments)
+
     @backends.on_each(NATIVE)
     def test_five_cores_that_are_cheaper_from_the_right(self):
         cores = trains.random_cores((2, 3, 2, 3, 2), (5, 3, 2, 1, 1), (3, 4, 6, 2))

@@ -3,21 +3,11 @@
 // `Words` is uint32_t and `Floats` is float, or both are vectors of those.
 #pragma once
 
-#include <cstring>
-
 #include "core/types.h"
 
 namespace jsparse {
 
 inline constexpr uint32_t kGoldenRatio = 0x9e3779b9;
-
-template <class To, class From>
-JSPARSE_HOST_DEVICE To with_bits_of(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof(to));
-  return to;
-}
 
 // MurmurHash3's finaliser.
 template <class Words>

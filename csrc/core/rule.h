@@ -37,6 +37,11 @@ JSPARSE_HOST_DEVICE V rate_for(const Coefficients<A>& c, V second) {
   return divisor == 0 ? V{} : c.learning_rate / divisor;
 }
 
+template <class V>
+struct Elements {
+  V param, first, second;
+};
+
 // The part of the rule that goes element by element.
 template <class A>
 class RowUpdate {
@@ -52,29 +57,44 @@ class RowUpdate {
   }
 
   // The gradient with its weight decay.
-  template <class Columns, class V>
-  JSPARSE_HOST_DEVICE V decayed(const Columns& columns, V gradient) const {
-    return gradient + term(c_.coupled_decay, columns.load(param_));
+  template <class V>
+  JSPARSE_HOST_DEVICE V decayed(V param, V gradient) const {
+    return gradient + term(c_.coupled_decay, param);
   }
 
   // For a row-wise second moment.
   JSPARSE_HOST_DEVICE void set_rate(A rate) { rate_ = rate; }
 
+  // State that the optimizer does not keep reads as zeros.
+  template <class Columns>
+  JSPARSE_HOST_DEVICE auto load(const Columns& columns) const {
+    using V = decltype(columns.load(param_));
+    return Elements<V>{columns.load(param_), first_ ? columns.load(first_) : V{},
+                       second_ ? columns.load(second_) : V{}};
+  }
+
   template <class Columns, class V>
-  JSPARSE_HOST_DEVICE void apply(const Columns& columns, V decayed_gradient) const {
-    const V g = decayed_gradient, w = columns.load(param_);
+  JSPARSE_HOST_DEVICE Elements<V> updated(Elements<V> own, V decayed_gradient) const {
+    const V g = decayed_gradient;
     V direction = g, rate = rate_ - V{};
     if (first_) {
-      const V first = term(c_.first_decay, columns.load(first_)) + c_.first_gain * g;
-      columns.store(first_, first);
-      direction = term(c_.first_weight, first) + term(c_.gradient_weight, g);
+      own.first = term(c_.first_decay, own.first) + c_.first_gain * g;
+      direction = term(c_.first_weight, own.first) + term(c_.gradient_weight, g);
     }
     if (second_) {
-      const V second = next_second(c_, columns.load(second_), g * g);
-      columns.store(second_, stored_second(c_, second));
+      const V second = next_second(c_, own.second, g * g);
+      own.second = stored_second(c_, second);
       rate = rate_for<Columns>(c_, second);
     }
-    columns.store(param_, w - (rate * direction + term(c_.decoupled_decay, w)));
+    own.param = own.param - (rate * direction + term(c_.decoupled_decay, own.param));
+    return own;
+  }
+
+  template <class Columns, class V>
+  JSPARSE_HOST_DEVICE void store(const Columns& columns, const Elements<V>& own) const {
+    if (first_) columns.store(first_, own.first);
+    if (second_) columns.store(second_, own.second);
+    columns.store(param_, own.param);
   }
 
  private:

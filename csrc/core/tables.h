@@ -6,6 +6,16 @@
 
 namespace jsparse {
 
+// The running maximum of each list of offsets, clipped to [0, limit].
+struct CleanOffsets {
+  const int32_t* given;  // [lists, length]
+  int32_t* clean;        // likewise
+  int64_t lists, length;
+  int32_t limit;
+};
+
+void clean_offsets(const Device& device, const CleanOffsets& problem);
+
 // For each row of a pattern of 1 x 1 blocks and each column, finds the entry e with the largest
 // values[e] * x[indices[e], column]. The first of equals wins, and NaN beats every number.
 template <class T>

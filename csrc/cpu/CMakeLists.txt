@@ -1,7 +1,7 @@
 # One library per instruction set. In a single library, the linker could keep the AVX-512 copy of
 # an inline function for every caller.
-add_handlers(cpu_handlers ffi/cpu_binding.h clean_offsets distinct group)
-target_sources(cpu_handlers PRIVATE detect.cc device.cc distinct.cc group.cc)
+add_handlers(cpu_handlers ffi/cpu_binding.h distinct group)
+target_sources(cpu_handlers PRIVATE clean_offsets.cc detect.cc device.cc distinct.cc group.cc)
 
 function(add_cpu_back_end isa)
   add_back_end(${isa} spmm.cc sddmm.cc attention.cc attention_gradient.cc credit.cc row_max.cc

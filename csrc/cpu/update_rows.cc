@@ -164,9 +164,10 @@ class Updater {
   // Adds the weight decay to a row's gradient. The lanes of the result add up to its squared norm.
   V decay(int64_t row, A* gradient) const {
     const RowUpdate<A> rule(p_, c_, row);
+    const Variable<A> param = p_.param.from(row * p_.dim);
     V squares = {};
     for_columns(nullptr, [&](auto columns) {
-      V g = rule.decayed(columns, load(gradient + columns.begin));
+      V g = rule.decayed(columns.load(param), load(gradient + columns.begin));
       store(gradient + columns.begin, g);
       // An infinite weight leaves NaN in the lanes past the row's end.
       if (columns.count < N) g = Prefix<A>(columns.count).load(gradient + columns.begin);
@@ -180,7 +181,10 @@ class Updater {
     const uint32_t* noise = p_.seed ? &bits : nullptr;
     RowUpdate<A> rule(p_, c_, row);
     rule.set_rate(rate);
-    for_columns(noise, [&](auto columns) { rule.apply(columns, load(gradient + columns.begin)); });
+    for_columns(noise, [&](auto columns) {
+      const V g = load(gradient + columns.begin);
+      rule.store(columns, rule.template updated<One>(rule.load(columns), g));
+    });
     if (p_.row_second && p_.row_second.storage == Storage::kWide) {
       reinterpret_cast<A*>(p_.row_second.data)[row] = row_second;
     } else if (p_.row_second) {

@@ -1,13 +1,15 @@
 # A file named here is part of the CUDA library, the emulator, its sanitizer runs and the GPU check.
-set(kernels attention.cu credit.cu row_max.cu rows.cu sddmm.cu spmm.cu staging.cu update_rows.cu)
+set(kernels attention.cu bag_sum.cu clean_offsets.cu credit.cu row_max.cu rows.cu sddmm.cu spmm.cu
+    staging.cu update_rows.cu)
 
-set(JSPARSE_CUDA_ARCHITECTURES 80 90 CACHE STRING "Cards that get machine code; later ones use PTX")
+set(JSPARSE_CUDA_ARCHITECTURES "" CACHE STRING
+    "Cards that get machine code. The default is those of 80;90;100;120 that nvcc knows.")
 
 list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set(CUDA_KERNELS ${kernels} PARENT_SCOPE)
 
 # They include no CUDA header, so the emulator links the very same objects.
-add_handlers(cuda_handlers ffi/cuda_binding.h detached)
+add_handlers(cuda_handlers ffi/cuda_binding.h bag_sum detached marked_products)
 set_target_properties(cuda_handlers PROPERTIES EXCLUDE_FROM_ALL ON)
 
 # nvcc runs as a custom command. enable_language(CUDA) would stop the build if nvcc were unusable,
@@ -18,16 +20,25 @@ if(JSPARSE_WERROR)
   list(APPEND nvcc_flags --Werror=all-warnings)
 endif()
 # One PTX for all cards halves the time to compile, and the kernels use nothing newer.
-list(TRANSFORM JSPARSE_CUDA_ARCHITECTURES PREPEND sm_ OUTPUT_VARIABLE cards)
-list(JOIN cards , cards)
-list(APPEND nvcc_flags -arch=compute_80 -code=${cards},compute_80)
+list(APPEND nvcc_flags -arch=compute_80)
 
 include(find_nvcc.cmake)
 if(NOT NVCC)
   return()
 endif()
 
-foreach(source IN LISTS kernels)
+# Other cards compile the PTX at first use, which a driver that is older than nvcc refuses to do.
+list(TRANSFORM JSPARSE_CUDA_ARCHITECTURES PREPEND sm_ OUTPUT_VARIABLE cards)
+if(NOT cards)
+  execute_process(COMMAND ${NVCC} --list-gpu-code OUTPUT_VARIABLE cards COMMAND_ERROR_IS_FATAL ANY)
+  string(REGEX MATCHALL "sm_[0-9a-z]+" cards "${cards}")
+  list(FILTER cards INCLUDE REGEX "^sm_(80|90|100|120)$")
+endif()
+list(JOIN cards , cards)
+message(STATUS "CUDA machine code for ${cards}")
+list(APPEND nvcc_flags -code=${cards},compute_80)
+
+foreach(source IN LISTS kernels ITEMS ${CMAKE_CURRENT_SOURCE_DIR}/probe.cu)
   cmake_path(GET source FILENAME name)
   set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
   add_custom_command(

@@ -193,13 +193,17 @@ void launch_pass(const Device& device, Job job) {
   launch<kKernel>(device, {blocks, warps * kWarpSize, Config::shared_bytes(warps)}, job);
 }
 
-// Calls run.operator()<width>() with the tiles' width. 128 doubles would not fit in registers.
-template <class T, class Run>
-void with_width(int64_t dim, Run run) {
-  if constexpr (sizeof(T) <= 4) {
-    if (dim > 64) return run.template operator()<128>();
+// Calls run.operator()<width, tensor cores>() for the tiles. 128 doubles would not fit in
+// registers.
+template <class T, bool kTensorCores = sizeof(T) == 2, class Run>
+void with_tiles(const AttentionInputs<T>& in, Run run) {
+  if constexpr (std::is_same_v<T, float> && !kTensorCores) {
+    if (in.allow_tf32) return with_tiles<T, true>(in, run);
   }
-  run.template operator()<64>();
+  if constexpr (sizeof(T) <= 4) {
+    if (in.dim > 64) return run.template operator()<128, kTensorCores>();
+  }
+  run.template operator()<64, kTensorCores>();
 }
 
 template <class T>
@@ -207,8 +211,8 @@ void run_forward(const Device& device, const Attention<T>& problem) {
   const AttentionInputs<T>& in = problem.in;
   const Side<T> queries = packed_side<T>(device, in, in.queries, in.heads, in.q, nullptr);
   const Side<T> keys = packed_side(device, in, in.keys, in.key_heads, in.k, in.v);
-  with_width<T>(in.dim, [&]<int kWidth>() {
-    using Config = Tiles<T, kWidth, Pass::kForward>;
+  with_tiles(in, [&]<int kWidth, bool kTensorCores>() {
+    using Config = Tiles<T, kWidth, Pass::kForward, kTensorCores>;
     launch_pass<Config, forward<Config>>(
         device, Forward<T>{{in, queries, keys}, problem.out, problem.log_sum});
   });
@@ -225,11 +229,11 @@ void run_gradient(const Device& device, const AttentionGradient<T>& problem) {
   AttentionInputs<T> by_column = in;
   by_column.pattern = problem.by_column;
 
-  with_width<T>(in.dim, [&]<int kWidth>() {
-    using ByQueries = Tiles<T, kWidth, Pass::kQueryGradient>;
+  with_tiles(in, [&]<int kWidth, bool kTensorCores>() {
+    using ByQueries = Tiles<T, kWidth, Pass::kQueryGradient, kTensorCores>;
     launch_pass<ByQueries, query_gradient<ByQueries>>(
         device, QueryGradient<T>{{in, queries, keys, terms}, out, problem.log_sum, problem.dq});
-    using ByKeys = Tiles<T, kWidth, Pass::kKeyGradient>;
+    using ByKeys = Tiles<T, kWidth, Pass::kKeyGradient, kTensorCores>;
     launch_pass<ByKeys, key_gradient<ByKeys>>(
         device, KeyGradient<T>{{by_column, keys, queries, terms}, problem.dk, problem.dv});
   });

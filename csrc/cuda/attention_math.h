@@ -17,6 +17,15 @@ struct TensorCoreMath {
   // Where the pair sums[j][2 half], sums[j][2 half + 1] is in its row.
   JSPARSE_DEVICE static int sum_column(int j) { return own_column(j, 0); }
 
+  // Four matrices that are not transposed, which ldmatrix loads alike for tf32.
+  JSPARSE_DEVICE static void load(uint32_t (&out)[4], const char* row) {
+    load_matrices<false>(out, row);
+    if constexpr (sizeof(T) == 4) {
+#pragma unroll
+      for (uint32_t& bits : out) bits = to_tf32(bits);
+    }
+  }
+
   // The whole width is multiplied, zeros included, which keeps the code free of branches.
   JSPARSE_DEVICE static void add_scores(Scores& scores, char* own, char* tile, int) {
     const unsigned a_base = Config::offset(lane() % 16, lane() / 16);
@@ -24,10 +33,10 @@ struct TensorCoreMath {
 #pragma unroll
     for (int pack = 0; pack < Config::kRowPacks; pack += 2) {
       uint32_t a[4], b[4];
-      load_matrices<false>(a, Config::at(own, a_base, 0, pack));
+      load(a, Config::at(own, a_base, 0, pack));
 #pragma unroll
       for (int j = 0; j < Config::kStep / 8; j += 2) {
-        load_matrices<false>(b, Config::at(tile, b_base, 8 * j, pack));
+        load(b, Config::at(tile, b_base, 8 * j, pack));
         mma<T>(scores[j], a, b[0], b[1]);
         mma<T>(scores[j + 1], a, b[2], b[3]);
       }
@@ -50,6 +59,47 @@ struct TensorCoreMath {
         load_matrices<true>(b, Config::at(tile, base, 8 * j, pack));
         mma<T>(sums[pack], a, b[0], b[1]);
         mma<T>(sums[pack + 1], a, b[2], b[3]);
+      }
+    }
+  }
+};
+
+// ldmatrix cannot transpose 32-bit elements. But the order of mma's depth and columns is free, so
+// both are permuted: then no weight changes lane, and each load is a pack that serves four mma.
+template <class Config>
+struct Tf32Math : TensorCoreMath<Config> {
+  using Scores = Fragments<float, Config::kStep>;
+  using Sums = Fragments<float, Config::kWidth>;
+
+  // A row's four lanes have 8 neighbouring columns each, in every line of 32.
+  JSPARSE_DEVICE static int sum_column(int j) { return j / 4 * 32 + member() * 8 + j % 4 * 2; }
+
+  JSPARSE_DEVICE static uint32_t rounded(float x) { return to_tf32(with_bits_of<uint32_t>(x)); }
+
+  JSPARSE_DEVICE static void add_weighted(Sums& sums, const Scores& weights, char* tile) {
+    const unsigned bases[2] = {Config::offset(own_column(0, 0), lane() / 4),
+                               Config::offset(own_column(0, 1), lane() / 4)};
+#pragma unroll
+    for (int j = 0; j < Config::kStep / 8; ++j) {
+      const float* held = weights[j];
+      const uint32_t a[4] = {rounded(held[0]), rounded(held[2]), rounded(held[1]),
+                             rounded(held[3])};
+#pragma unroll
+      for (int line = 0; line < Config::kRowPacks / kLinePacks; ++line) {
+        Pack<float, 4> b[2];
+#pragma unroll
+        for (int odd = 0; odd < 2; ++odd) {
+          b[odd] = Pack<float, 4>::load(reinterpret_cast<const float*>(
+              Config::at(tile, bases[odd], 8 * j, line * kLinePacks)));
+        }
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          // This thread's columns i and i + 4 of the line.
+          float *left = sums[4 * line + i / 2] + i % 2, *right = sums[4 * line + 2 + i / 2] + i % 2;
+          float own[4] = {left[0], right[0], left[2], right[2]};
+          mma<float>(own, a, rounded(b[0].at[i]), rounded(b[1].at[i]));
+          left[0] = own[0], right[0] = own[1], left[2] = own[2], right[2] = own[3];
+        }
       }
     }
   }
@@ -117,7 +167,9 @@ struct ExactMath {
 };
 
 template <class Config>
-using Math = std::conditional_t<Config::kTensorCores, TensorCoreMath<Config>, ExactMath<Config>>;
+using Math = std::conditional_t<
+    !Config::kTensorCores, ExactMath<Config>,
+    std::conditional_t<sizeof(typename Config::T) == 4, Tf32Math<Config>, TensorCoreMath<Config>>>;
 
 JSPARSE_DEVICE float exponential(float x) { return power_of_two(x * 1.44269504f); }
 JSPARSE_DEVICE double exponential(double x) { return std::exp(x); }

@@ -72,10 +72,10 @@ class Share {
   template <class Finish>
   JSPARSE_DEVICE void sweep(int query_head, Finish finish) const {
     const bool causal = p_.in.causal;
-    const int low = kByKeys && causal ? first_ : 0;
     const int high = kByKeys ? p_.other.length : causal ? lesser(key_length_, end_) : key_length_;
+    const int low = first_ >= live_end() ? high : kByKeys && causal ? first_ : 0;
     Walk<kStep> walk(p_.in.pattern.item(p_.in.pattern_number(item_, query_head)), block_row_, low,
-                     first_ < live_end() ? high : 0);
+                     high);
     const int other_head = kByKeys ? query_head : query_head / p_.group;
 
     Step<kStep> ahead;

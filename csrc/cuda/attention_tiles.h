@@ -21,28 +21,28 @@ struct alignas(kPackBytes) QueryTerms {
 };
 
 // A tile's row holds kWidth elements of one head at one position.
-template <class T_, int kWidth_, Pass kPass>
+template <class T_, int kWidth_, Pass kPass, bool kTensorCores_>
 struct Tiles {
   using T = T_;
   using A = Accumulator<T>;
   static constexpr int kWidth = kWidth_;
   static constexpr bool kByKeys = kPass == Pass::kKeyGradient;
-  static constexpr bool kTensorCores = sizeof(T) == 2;
+  static constexpr bool kTensorCores = kTensorCores_;
   static constexpr int kRowPacks = kWidth / kPackSize<T>, kRowBytes = kRowPacks * kPackBytes;
 
   // The operands that a warp owns rows of: q; q and dout; or k and v.
   static constexpr int kOwned = kPass == Pass::kForward ? 1 : 2;
   // The positions of the other side in a step: as many as registers and shared memory allow.
-  static constexpr int kStep = kTensorCores && kOwned == 1 ? 64
-                               : sizeof(T) == 8 && kByKeys ? 8
-                                                           : 8192 / kRowBytes;
+  static constexpr int kStep = sizeof(T) == 2 && kOwned == 1 ? 64
+                               : sizeof(T) == 8 && kByKeys   ? 8
+                                                             : 8192 / kRowBytes;
 
   static constexpr int kOwnBytes = kWarpRows * kRowBytes, kStepBytes = kStep * kRowBytes;
   static constexpr int kStageBytes = 2 * kStepBytes + (kByKeys ? kStep * kPackBytes : 0);
   static constexpr int kWarpBytes = kOwned * kOwnBytes;
   static constexpr int kBlocksPerMultiprocessor = kOwned == 1 && kRowBytes == 128 ? 3 : 2;
-  static_assert(2 * kStageBytes + kMaxWarps * kWarpBytes <= 99 << 10,
-                "sm_86 and sm_89 give a thread block at most 99 KB");
+  static_assert(2 * kStageBytes + kMaxWarps * kWarpBytes <= kMaxSharedBytes,
+                "a thread block must fit on every card");
 
   static constexpr int shared_bytes(int warps) { return 2 * kStageBytes + warps * kWarpBytes; }
 

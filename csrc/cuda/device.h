@@ -12,9 +12,23 @@
 
 namespace jsparse {
 
+// Which places of a pattern's row line are marked: see cuda/rows.h.
+struct MarkSpacing {
+  int64_t per_entry, per_row, step, count;
+
+  bool operator==(const MarkSpacing&) const = default;
+};
+
+// What an op would do. jsparse/_native/rehearsal.py has the same fields.
+struct Rehearsal {
+  int64_t scratch_bytes, launches;
+  MarkSpacing marks;  // zeros if it needs none
+};
+
 // Ops allocate nothing. To learn how much scratch XLA must provide, the lowering rehearses the op
 // on a Device that launches no kernel and only counts. So what an op takes may depend on shapes,
-// dtypes and attributes, but not on addresses or on the card.
+// dtypes and attributes, but not on addresses or on the card. Exported programs fix its size, so an
+// FFI target must never take more than it did in an earlier release.
 struct Device {
   static constexpr int64_t kAlignment = 256;
 
@@ -24,17 +38,16 @@ struct Device {
 
   explicit Device(void* stream) : stream_(stream) {}
 
-  // Adds up the scratch that is taken in *bytes.
-  static Device rehearsal(int64_t* bytes) {
+  static Device for_rehearsal(Rehearsal* rehearsal) {
     Device device(nullptr);
-    device.rehearsed_bytes_ = bytes;
+    device.rehearsal_ = rehearsal;
     return device;
   }
 
   // Stands for every buffer in a rehearsal: aligned, not null, and never read.
   static void* placeholder() { return reinterpret_cast<void*>(kAlignment); }
 
-  bool is_rehearsal() const { return rehearsed_bytes_ != nullptr; }
+  Rehearsal* rehearsal() const { return rehearsal_; }  // null if kernels are really launched
   void* stream() const { return stream_; }
 
   void set_scratch(void* data, int64_t bytes) {
@@ -42,13 +55,22 @@ struct Device {
     scratch_bytes_ = bytes;
   }
 
+  // Row marks that the program holds as a constant.
+  void set_marks(const int32_t* marks, MarkSpacing spacing) {
+    marks_ = marks;
+    spacing_ = spacing;
+  }
+
+  // Null unless there are such marks. A program that another release exported may hold others.
+  const int32_t* marks(MarkSpacing spacing) const { return spacing == spacing_ ? marks_ : nullptr; }
+
   // Uninitialised device memory, which lasts until the op's kernels have run.
   template <class T>
   T* take(int64_t count) const {
     const int64_t begin = next_part();
     taken_ = begin + count * static_cast<int64_t>(sizeof(T));
-    if (is_rehearsal()) {
-      *rehearsed_bytes_ = taken_;
+    if (rehearsal_) {
+      rehearsal_->scratch_bytes = taken_;
       return static_cast<T*>(placeholder());
     }
     if (taken_ > scratch_bytes_) {
@@ -71,7 +93,9 @@ struct Device {
   char* scratch_ = nullptr;
   int64_t scratch_bytes_ = 0;
   mutable int64_t taken_ = 0;
-  int64_t* rehearsed_bytes_ = nullptr;
+  const int32_t* marks_ = nullptr;
+  MarkSpacing spacing_ = {};
+  Rehearsal* rehearsal_ = nullptr;
 };
 
 }  // namespace jsparse

@@ -2,7 +2,8 @@
 //
 // Each thread finds the row and column of one result, so the work is even whatever the rows are
 // like. Then kLanes neighbours work on their kLanes results together: each takes one pack of every
-// row involved, and at the end they trade sums until each holds its own.
+// row involved, and at the end they trade sums until each holds its own. Neighbouring results
+// mostly share their row of `a`, whose pack is then loaded once and stays in registers.
 #pragma once
 
 #include "cuda/reduction.h"
@@ -82,6 +83,8 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ Argum
     }
   }
 
+  const auto starts_row = [&](int i) { return i == 0 || offsets[i].a != offsets[i - 1].a; };
+
   constexpr int kStep = kLanes * kSize;
   Accumulator<T> sums[kLanes] = {};
   for (Range steps = reduction.steps_of(part); steps.size() > 0;) {
@@ -94,17 +97,21 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ Argum
     for (int64_t column = first * kStep + threadIdx.x % kLanes * kSize; column < end;
          column += kStep) {
       const T *a = p.a.at(term.by_row, 0, column), *b = p.b.at(term.by_col, 0, column);
-      // Neighbouring results mostly share their row of `a`, which the L1 cache then serves.
-      Pack<T, kSize> left[kLanes], right[kLanes];
+      // As whole words, half-precision packs take half as many registers.
+      using Elements = Pack<T, kSize>;
+      typename Elements::Unit left[kLanes];
+      Elements right[kLanes];
 #pragma unroll
       for (int i = 0; i < kLanes; ++i) {
-        right[i] = Pack<T, kSize>::read_if(offsets[i].a >= 0, b + offsets[i].b);
-        left[i] = Pack<T, kSize>::read_if(offsets[i].a >= 0, a + offsets[i].a);
+        right[i] = Elements::read_if(offsets[i].a >= 0, b + offsets[i].b);
+        left[i] = Elements::read_unit_if(offsets[i].a >= 0 && starts_row(i), a + offsets[i].a);
       }
 #pragma unroll
       for (int i = 0; i < kLanes; ++i) {
+        if (!starts_row(i)) left[i] = left[i - 1];
+        const auto row = with_bits_of<Elements>(left[i]);
 #pragma unroll
-        for (int j = 0; j < kSize; ++j) sums[i] += widen(left[i].at[j]) * widen(right[i].at[j]);
+        for (int j = 0; j < kSize; ++j) sums[i] += widen(row.at[j]) * widen(right[i].at[j]);
       }
     }
   }
@@ -137,6 +144,10 @@ void run(const Device& device, const Sddmm<T, Out>& problem) {
     return run<1, 1>(device, problem, in_place(problem.a), in_place(problem.b));
   }
   const Item stacks = stack_sizes(problem.batch, problem.summed);
+  const int64_t rows_read = result_count(problem) * problem.summed.count();
+  if (problem.a.features_first() && is_read_unpacked(problem.b, stacks.by_col, rows_read)) {
+    return run<1, 8>(device, problem, in_place(problem.a), in_place(problem.b));
+  }
   const Matrix<const T> a = with_packed_rows(device, problem.a, stacks.by_row);
   const Matrix<const T> b = with_packed_rows(device, problem.b, stacks.by_col);
   // Two lanes read a 32-byte sector, and eight a 128-byte line.

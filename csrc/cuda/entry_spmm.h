@@ -17,7 +17,6 @@ namespace jsparse::cuda::entry_spmm {
 
 inline constexpr int kThreads = 256;
 inline constexpr int kWarps = kThreads / kWarpSize;
-inline constexpr int kLoadsInFlight = 4;
 // Places on the path per worker. Odd numbers keep the workers in different banks.
 inline constexpr int kMinShare = 7, kVectorShare = 15, kMaxShare = 63;
 
@@ -25,7 +24,7 @@ template <class T>
 struct Arguments {
   Pattern pattern;
   const int32_t* slots;
-  const T* values;
+  const T* values;  // null if all are 1
   Matrix<const T> x;
   Matrix<T> y;
   Batch batch;
@@ -78,20 +77,20 @@ struct Span {
 };
 
 // An entry in shared memory. For a vector it is the whole product: those loads go best all at once.
-template <class T, int kSize>
+template <class T, bool kVector>
 struct alignas(2 * sizeof(Accumulator<T>)) Term {
   Accumulator<T> value;
   int32_t feature;  // -1 for padding
 };
 template <class T>
-struct Term<T, 1> {
+struct Term<T, true> {
   Accumulator<T> value;
 };
 
-template <class T, int kSize>
+template <class T, int kSize, bool kVector>
 struct Shared {
   Accumulator<T>* warp_sums;  // [warp, panel]: each warp's unfinished row
-  Term<T, kSize>* terms;      // [span]
+  Term<T, kVector>* terms;    // [span]
   int32_t* warp_rows;         // [warp]: which row that is
   uint16_t* row_ends;         // [span]
 
@@ -102,25 +101,25 @@ struct Shared {
 
   JSPARSE_DEVICE explicit Shared(const Arguments<T>& p)
       : warp_sums(reinterpret_cast<Accumulator<T>*>(shared_memory())),
-        terms(reinterpret_cast<Term<T, kSize>*>(warp_sums + kWarps * p.lanes() * kSize)),
+        terms(reinterpret_cast<Term<T, kVector>*>(warp_sums + kWarps * p.lanes() * kSize)),
         warp_rows(reinterpret_cast<int32_t*>(terms + p.span_size())),
         row_ends(reinterpret_cast<uint16_t*>(warp_rows + kWarps)) {}
 };
 
 // Reads `count` entries from `begin` on, counting each column of a block as an entry.
 // CSR has a copy of its own, since a vector product has few instructions to spare.
-template <bool kBlocks, class T, int kSize>
+template <bool kBlocks, class T, int kSize, bool kVector>
 JSPARSE_DEVICE void load_terms(const Arguments<T>& p, const Span<T, kSize>& span, int64_t begin,
-                               int count, Term<T, kSize>* terms) {
-  constexpr int kAtOnce = kSize == 1 && !kBlocks ? 8 : 2;
+                               int count, Term<T, kVector>* terms) {
+  constexpr int kAtOnce = kVector && !kBlocks ? 8 : 2;
   const Pattern& pattern = span.pattern;
   const unsigned block_cols = kBlocks ? pattern.block_cols : 1, capacity = pattern.capacity;
   const int64_t block_size = kBlocks ? pattern.block_size() : 1;
   const unsigned first_entry = begin / block_cols, phase = begin % block_cols;
   const unsigned first_live = pattern.start(0);
   const int32_t* slots = p.slots ? p.slots + span.item.pattern * capacity : nullptr;
-  const T* values = p.values + span.item.values * capacity * block_size +
-                    span.inner_row * (slots ? 1 : block_cols);
+  const int64_t first_value =
+      span.item.values * capacity * block_size + span.inner_row * (slots ? 1 : block_cols);
   const int64_t value_stride = slots ? pattern.block_rows : 1;
   const T* x = p.x.at(span.item.by_col, 0, 0);
 
@@ -135,15 +134,16 @@ JSPARSE_DEVICE void load_terms(const Arguments<T>& p, const Span<T, kSize>& span
       cols[i] = live ? __ldg(pattern.indices + entry) : -1;
       stored_at[i] = live && slots ? __ldg(slots + entry) : entry;
     }
-    Term<T, kSize> loaded[kAtOnce];
+    Term<T, kVector> loaded[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const bool live = pattern.has_column(cols[i]) && stored_at[i] < capacity;
       const int32_t feature =
           live ? static_cast<int32_t>(cols[i] * block_cols + inner_cols[i]) : -1;
-      const T* value = values + stored_at[i] * block_size + inner_cols[i] * value_stride;
-      loaded[i].value = widen(Pack<T, 1>::read_if(live, value).at[0]);
-      if constexpr (kSize == 1) {
+      const int64_t value = first_value + stored_at[i] * block_size + inner_cols[i] * value_stride;
+      const Pack<T, 1> stored = Pack<T, 1>::read_if(live && p.values, p.values + value);
+      loaded[i].value = p.values ? widen(stored.at[0]) : 1;
+      if constexpr (kVector) {
         loaded[i].value *= widen(Pack<T, 1>::read_if(live, x + feature).at[0]);
       } else {
         loaded[i].feature = feature;
@@ -187,9 +187,9 @@ struct Leftovers {
   Sum first, last;  // `first` is set if first_row < last_row
 };
 
-template <class T, int kSize, class Sum = Pack<Accumulator<T>, kSize>>
+template <class T, int kSize, bool kVector, class Sum = Pack<Accumulator<T>, kSize>>
 JSPARSE_DEVICE Leftovers<Sum> walk(const Arguments<T>& p, const Span<T, kSize>& span,
-                                   const Path& path, const Term<T, kSize>* terms) {
+                                   const Path& path, const Term<T, kVector>* terms) {
   const int place = (threadIdx.x >> p.lane_bits) * p.share;
   Leftovers<Sum> left = {path.rows_before(place), path.rows_before(place + p.share), {}, {}};
   const int end = lesser(place + p.share - left.last_row, path.entries);
@@ -211,12 +211,13 @@ JSPARSE_DEVICE Leftovers<Sum> walk(const Arguments<T>& p, const Span<T, kSize>& 
     }
   };
 
-  if constexpr (kSize == 1) {
+  if constexpr (kVector) {
     for (int entry = place - left.first_row; entry < end; ++entry) {
       finish_rows_before(entry);
       left.last.at[0] += terms[entry].value;
     }
   } else {
+    constexpr int kLoadsInFlight = kSize == 1 && sizeof(T) <= 4 ? 8 : 4;
     const T* x = p.x.at(span.item.by_col, 0, span.column);
     const uint32_t packs_per_feature = p.x.pitch / kSize;
 #pragma unroll 1
@@ -225,7 +226,7 @@ JSPARSE_DEVICE Leftovers<Sum> walk(const Arguments<T>& p, const Span<T, kSize>& 
       Pack<T, kSize> gathered[kLoadsInFlight];
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
-        const Term<T, kSize> term = entry + i < end ? terms[entry + i] : Term<T, kSize>{0, -1};
+        const auto term = entry + i < end ? terms[entry + i] : Term<T, false>{0, -1};
         values[i] = term.value;
         const uint64_t pack = uint64_t{packs_per_feature} * static_cast<uint32_t>(term.feature);
         gathered[i] =
@@ -244,8 +245,8 @@ JSPARSE_DEVICE Leftovers<Sum> walk(const Arguments<T>& p, const Span<T, kSize>& 
 }
 
 // What the earlier workers of the thread block have added to this worker's first row.
-template <class T, int kSize, class Sum>
-JSPARSE_DEVICE Sum carried_in(const Arguments<T>& p, const Shared<T, kSize>& shared,
+template <class T, int kSize, bool kVector, class Sum>
+JSPARSE_DEVICE Sum carried_in(const Arguments<T>& p, const Shared<T, kSize, kVector>& shared,
                               const Leftovers<Sum>& left) {
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize, lanes = p.lanes();
   Sum running = left.last;
@@ -270,14 +271,14 @@ JSPARSE_DEVICE Sum carried_in(const Arguments<T>& p, const Shared<T, kSize>& sha
   return carried;
 }
 
-template <class T, int kSize>
+template <class T, int kSize, bool kVector>
 __global__ void __launch_bounds__(kThreads, kSize == 8 || sizeof(T) == 8 ? 3 : 4)
     multiply(const __grid_constant__ Arguments<T> p) {
   const Span<T, kSize> span(p);
   const Pattern& pattern = span.pattern;
   if (span.first_row == pattern.rows) return;  // only padding is left
 
-  const Shared<T, kSize> shared(p);
+  const Shared<T, kSize, kVector> shared(p);
   const int size = p.span_size();
   const int64_t begin = span.index * size - span.first_row;
   const int entries = count_before(pattern.start(pattern.rows) * pattern.block_cols, begin,
@@ -341,7 +342,7 @@ __global__ void __launch_bounds__(kThreads, 4) join(const __grid_constant__ Argu
   if (worker == 0 && span.has_columns) sum.store(span.y);
 }
 
-template <class T, int kSize>
+template <class T, int kSize, bool kVector = false>
 void run(const Device& device, const Spmm<T>& problem, Matrix<const T> x, Matrix<T> y) {
   const Pattern& pattern = problem.pattern;
   const Item stacks = stack_sizes(problem.batch);
@@ -353,7 +354,7 @@ void run(const Device& device, const Spmm<T>& problem, Matrix<const T> x, Matrix
 
   // Long spans have less to join, but a small product needs short ones to fill the card.
   const auto spans = [&] { return ceil_div(p.line().length(pattern), p.span_size()); };
-  p.share = kSize == 1 ? kVectorShare : lesser((kMinShare + 1) * p.lanes() - 1, kMaxShare);
+  p.share = kVector ? kVectorShare : lesser((kMinShare + 1) * p.lanes() - 1, kMaxShare);
   while (p.share > kMinShare && jobs * spans() * pattern.block_rows < Device::kBlocksToFill) {
     p.share /= 2;
   }
@@ -371,7 +372,8 @@ void run(const Device& device, const Spmm<T>& problem, Matrix<const T> x, Matrix
   const int join_bytes = join_threads * kSize * sizeof(Accumulator<T>);
   for (p.first_job = 0; p.first_job < jobs; p.first_job += at_once) {
     const int64_t grid = lesser(at_once, jobs - p.first_job) * blocks;
-    launch<multiply<T, kSize>>(device, {grid, kThreads, Shared<T, kSize>::bytes(p)}, p);
+    launch<multiply<T, kSize, kVector>>(device,
+                                        {grid, kThreads, Shared<T, kSize, kVector>::bytes(p)}, p);
     launch<join<T, kSize>>(device, {grid, join_threads, join_bytes}, p);
   }
 }
@@ -382,10 +384,15 @@ void run(const Device& device, const Spmm<T>& problem) {
     throw std::invalid_argument("on a GPU, each axis of this dense operand must be below 2^31");
   }
   if (problem.y.width == 1) {
+    return run<T, 1, true>(device, problem, in_place(problem.x), in_place(problem.y));
+  }
+  const Item stacks = stack_sizes(problem.batch);
+  const Pattern& pattern = problem.pattern;
+  const int64_t rows_read = problem.batch.count() * pattern.capacity * pattern.block_size();
+  if (problem.y.features_first() && is_read_unpacked(problem.x, stacks.by_col, rows_read)) {
     return run<T, 1>(device, problem, in_place(problem.x), in_place(problem.y));
   }
   // With features last, a gather would use one element of each 32-byte sector that it fetches.
-  const Item stacks = stack_sizes(problem.batch);
   const Matrix<const T> x = with_packed_rows(device, problem.x, stacks.by_col);
   write_packed_rows(device, problem.y, stacks.by_row,
                     [&](Matrix<T> y) { run<T, kPackSize<T>>(device, problem, x, y); });

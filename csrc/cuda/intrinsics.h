@@ -21,23 +21,32 @@ inline void check(cudaError_t status) {
       status == cudaErrorUnsupportedPtxVersion) {
     message += ". The kernels need compute capability 8.0 and a driver for CUDA " +
                std::to_string(CUDART_VERSION / 1000) + "." +
-               std::to_string(CUDART_VERSION % 1000 / 10) +
-               ". Rebuild jsparse with an nvcc that suits the driver, or with JSPARSE_CUDA=OFF";
+               std::to_string(CUDART_VERSION % 1000 / 10) + ". Run `python -m jsparse` for the fix";
   }
   throw std::runtime_error(message);
+}
+
+// The shared memory of one multiprocessor, on the card that XLA has made current.
+inline int multiprocessor_bytes() {
+  int card = 0, bytes = 0;
+  check(cudaGetDevice(&card));
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, card));
+  return bytes;
+}
+
+// It does not touch a stream, so it may be called while a graph is being captured.
+template <auto kKernel>
+void set_shared_limit(int bytes) {
+  check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kKernel),
+                             cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
 }
 
 template <auto kKernel, class Arguments>
 void enqueue(void* stream, unsigned blocks, unsigned threads, int shared_bytes,
              Arguments arguments) {
-  const void* kernel = reinterpret_cast<const void*>(kKernel);
-  // The limit is kept per card, so it is raised at every launch. That does not touch the stream.
-  if (shared_bytes > 48 << 10) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
-  }
   void* pointers[] = {&arguments};
-  check(cudaLaunchKernel(kernel, blocks, threads, pointers, shared_bytes,
-                         static_cast<cudaStream_t>(stream)));
+  check(cudaLaunchKernel(reinterpret_cast<const void*>(kKernel), blocks, threads, pointers,
+                         shared_bytes, static_cast<cudaStream_t>(stream)));
 }
 
 inline void enqueue_zeros(void* stream, void* data, int64_t bytes) {

@@ -14,6 +14,13 @@ inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = ~0u;
 inline constexpr int64_t kMaxBlocks = std::numeric_limits<int32_t>::max();
 
+// What every card from sm_80 on offers: sm_86, sm_89 and sm_120 have no more than this.
+inline constexpr int kMinMultiprocessorBytes = 100 << 10;
+inline constexpr int kReservedBytesPerBlock = 1 << 10;
+inline constexpr int kMaxSharedBytes = kMinMultiprocessorBytes - kReservedBytesPerBlock;
+// A kernel has to ask for more than this.
+inline constexpr int kDefaultSharedBytes = 48 << 10;
+
 struct Grid {
   int64_t blocks;
   int threads;
@@ -28,14 +35,24 @@ void launch(const Device& device, Grid grid, const Arguments& arguments) {
   if (grid.blocks > kMaxBlocks) {
     throw std::invalid_argument("too large for one CUDA grid. Split the batch");
   }
-  if (grid.blocks == 0 || device.is_rehearsal()) return;
+  if (grid.blocks == 0) return;
+  if (device.rehearsal()) {
+    ++device.rehearsal()->launches;
+    return;
+  }
+  // The limit is kept per kernel and card. Host threads share it, so all must set the same one.
+  if (grid.shared_bytes > kDefaultSharedBytes) set_shared_limit<kKernel>(kMaxSharedBytes);
   enqueue<kKernel>(device.stream(), static_cast<unsigned>(grid.blocks), grid.threads,
                    grid.shared_bytes, arguments);
 }
 
 template <class T>
 void fill_with_zeros(const Device& device, T* data, int64_t count) {
-  if (!device.is_rehearsal()) enqueue_zeros(device.stream(), data, count * sizeof(T));
+  if (device.rehearsal()) {
+    ++device.rehearsal()->launches;
+  } else {
+    enqueue_zeros(device.stream(), data, count * sizeof(T));
+  }
 }
 
 // Reads a thread block's number as coordinates, fastest first.

@@ -61,13 +61,15 @@ struct Pack {
   JSPARSE_DEVICE static Pack read(const T* source) { return load<true>(source); }
 
   // Zeros, and no access, unless `valid`.
-  JSPARSE_DEVICE static Pack read_if(bool valid, const T* source) {
+  JSPARSE_DEVICE static Unit read_unit_if(bool valid, const T* source) {
     static_assert(kUnits == 1, "a conditional load is one instruction");
     Unit unit = {};
     if (valid) unit = __ldg(reinterpret_cast<const Unit*>(source));
-    Pack pack;
-    memcpy(&pack, &unit, sizeof(pack));
-    return pack;
+    return unit;
+  }
+
+  JSPARSE_DEVICE static Pack read_if(bool valid, const T* source) {
+    return with_bits_of<Pack>(read_unit_if(valid, source));
   }
 
   // Rounds to the destination's type.

@@ -25,6 +25,9 @@ RowMarks mark_rows(const Device& device, const Pattern& pattern, int64_t pattern
                    int64_t step, int64_t count) {
   const int64_t total = patterns * count;
   int32_t* rows = device.take<int32_t>(total);
+  const MarkSpacing spacing = {line.per_entry, line.per_row, step, count};
+  if (Rehearsal* rehearsal = device.rehearsal()) rehearsal->marks = spacing;
+  if (const int32_t* given = device.marks(spacing); given && patterns == 1) return {given, count};
   launch<mark_rows_kernel>(device, {ceil_div(total, kThreads), kThreads},
                            MarkRows{pattern, line, step, count, total, rows});
   return {rows, count};

@@ -49,6 +49,7 @@ struct RowMarks {
   JSPARSE_DEVICE const int32_t* of(const Item& item) const { return rows + item.pattern * count; }
 };
 
+// Launches a kernel to find them, unless the program holds them, as it does for a static pattern.
 RowMarks mark_rows(const Device& device, const Pattern& pattern, int64_t patterns, RowLine line,
                    int64_t step, int64_t count);
 

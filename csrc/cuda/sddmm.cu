@@ -5,7 +5,7 @@ namespace jsparse {
 
 template <class T, class Out>
 void sddmm(const Device& device, const Sddmm<T, Out>& problem) {
-  if (problem.a.width == 0 || problem.summed.count() == 0) {
+  if (problem.a.size() == 0 || problem.b.size() == 0 || problem.summed.count() == 0) {
     return cuda::fill_with_zeros(device, problem.values, cuda::result_count(problem));
   }
   const auto run_tiles = [&]<class Config>(Config) {

@@ -27,10 +27,6 @@ struct Matrix {
 
 template <class T>
 Matrix<T> in_place(const Dense<T>& dense) {
-  // XLA's own kernels rely on this too.
-  if (reinterpret_cast<uintptr_t>(dense.data) % kPackBytes != 0) {
-    throw std::invalid_argument("a buffer is not aligned to 16 bytes");
-  }
   return {dense.data, dense.features_first() ? dense.width : dense.features, dense.size(),
           dense.features_first()};
 }
@@ -39,6 +35,15 @@ Matrix<T> in_place(const Dense<T>& dense) {
 template <class T>
 bool has_packed_rows(const Dense<T>& dense) {
   return dense.features_first() && dense.width % kPackSize<T> == 0;
+}
+
+// Whether to read a stack of `items` matrices element by element, rather than stage it. A copy pays
+// only if its rows are read many times, which those of an embedding table are not.
+template <class T>
+bool is_read_unpacked(const Dense<T>& dense, int64_t items, int64_t rows_read) {
+  constexpr int64_t kReadsToRepayCopy = 8;
+  return dense.features_first() && !has_packed_rows(dense) &&
+         rows_read < kReadsToRepayCopy * items * dense.features;
 }
 
 // Scratch for `items` matrices like `dense`, with packed rows.

@@ -19,9 +19,12 @@ struct TileConfig {
   static constexpr bool kTensorCores = kTensorCores_;
   static constexpr int kDepth = kLineBytes / sizeof(T);
 
-  static constexpr int kStages = 3;
   static constexpr int kStageBytes = (kTileLength + kSide) * kLineBytes;
-  static constexpr int kSharedBytes = kStages * kStageBytes;
+  // The finished product passes through the stages' memory, in padded rows.
+  static constexpr int kResultBytes = kTileLength * (kSide + 4) * sizeof(float);
+  static constexpr int shared_bytes(int stages) {
+    return greater(stages * kStageBytes, kResultBytes);
+  }
   static constexpr int kBlocksPerMultiprocessor = kSide >= (kTensorCores ? 128 : 64) ? 2 : 3;
 
   // Each of the four warps has a part of the product that is as square as it can be.
@@ -36,7 +39,6 @@ struct TileConfig {
     return threadIdx.x / kWarpSize % kWarpsAcross * kWarpSide;
   }
 
-  static_assert(kSharedBytes <= 99 << 10, "sm_86 and sm_89 give a thread block at most 99 KB");
   static_assert(kTensorCores || kSide <= 64, "a larger float32 tile would not fit in registers");
 };
 

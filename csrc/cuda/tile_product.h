@@ -17,6 +17,8 @@ class TileProduct {
     Patch<T> long_side, short_side;
   };
 
+  JSPARSE_DEVICE explicit TileProduct(int stages) : ahead_(stages - 1) {}
+
   // Adds `steps` steps of depth; next() gives this thread's patches for each in turn. Only the
   // first `length` long indices are of use. Each pair of layouts has a loop of its own, so that
   // addresses fold into instructions, but not a kernel of its own, which would be slow to compile.
@@ -38,8 +40,8 @@ class TileProduct {
     constexpr int kInner = kLongInner ? kTileLength : Config::kSide;
     constexpr int kOuter = kLongInner ? Config::kSide : kTileLength;
     constexpr int kPitch = kInner + 4, kRuns = kInner / 4;
-    static_assert(kOuter * kPitch * sizeof(float) <= Config::kSharedBytes,
-                  "the product must fit where the stages were");
+    static_assert(kOuter * kPitch * sizeof(float) <= Config::kResultBytes,
+                  "the product must fit in shared memory");
     float* tile = reinterpret_cast<float*>(shared_memory());
     __syncthreads();
     sums_.for_each(
@@ -57,26 +59,24 @@ class TileProduct {
   JSPARSE_DEVICE static int stored_long_index() { return threadIdx.x % (kTileLength / 4) * 4; }
 
  private:
-  // Copies run kStages - 1 steps ahead of the arithmetic.
   template <bool kLongDepthInner, bool kShortDepthInner, class Next>
   JSPARSE_DEVICE void pipeline(int64_t steps, int length, Next& next) {
-    constexpr int kAhead = Config::kStages - 1;
     const bool has_work = static_cast<int>(Config::warp_long()) < length;
     int stage = 0;
 #pragma unroll 1
-    for (int64_t step = -kAhead; step < steps; ++step) {
+    for (int64_t step = -ahead_; step < steps; ++step) {
       if (step >= 0) {
-        wait_for_copies<kAhead - 1>();
+        ahead_ == 1 ? wait_for_copies<0>() : wait_for_copies<1>();
         // This step's copies have landed, and the stage that is about to be filled has been read.
         __syncthreads();
       }
-      if (step + kAhead < steps) {
+      if (step + ahead_ < steps) {
         const Patches patches = next();
         LongTile::template copy<kLongDepthInner>(long_tile(stage), patches.long_side);
         ShortTile::template copy<kShortDepthInner>(short_tile(stage), patches.short_side);
       }
       commit_copies();
-      stage = stage == kAhead ? 0 : stage + 1;  // now the oldest
+      stage = stage == ahead_ ? 0 : stage + 1;  // now the oldest
       if (step >= 0 && has_work) {
         sums_.template add<kLongDepthInner, kShortDepthInner>(long_tile(stage), short_tile(stage));
       }
@@ -93,7 +93,24 @@ class TileProduct {
   std::conditional_t<Config::kTensorCores, TensorCoreSums<Config, LongTile, ShortTile>,
                      Float32Sums<Config, LongTile, ShortTile>>
       sums_;
+  int ahead_;  // how many steps the copies run ahead of the arithmetic: 1 or 2
 };
+
+// Calls launch(config, stages) so that two thread blocks share a multiprocessor, and one can
+// compute while the other waits. That takes fewer stages on some cards, or else a tile of half the
+// side. Neither changes the order of any sum, so every card gives the same bits.
+template <class Config, class Launch>
+void fit_to_card(const Device& device, Launch launch) {
+  constexpr int kLeastRoom = kMinMultiprocessorBytes / 2 - kReservedBytesPerBlock;
+  const int room =
+      device.rehearsal() ? kLeastRoom : multiprocessor_bytes() / 2 - kReservedBytesPerBlock;
+  if constexpr (Config::shared_bytes(2) > kLeastRoom) {
+    using Half = TileConfig<typename Config::T, Config::kSide / 2, Config::kTensorCores>;
+    static_assert(Half::kSide >= Config::kDepth, "both tiles must take the same steps in depth");
+    if (Config::shared_bytes(2) > room) return fit_to_card<Half>(device, launch);
+  }
+  launch(Config{}, Config::shared_bytes(3) <= room ? 3 : 2);
+}
 
 // A dense operand for a tile kernel. Either layout is read in place if its packs are aligned,
 // unless a block's features are less than a 32-byte sector.

@@ -19,6 +19,7 @@ struct Arguments {
   Reduction<T> reduction;
   RowLine line;  // counts squares
   int64_t groups;
+  int stages;
 };
 
 struct Square {
@@ -62,7 +63,7 @@ __global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerMultiprocessor
   int64_t column = steps.begin % reduction.steps_per_item * kDepth;
   const T *a = nullptr, *b = nullptr;
 
-  Product product;
+  Product product(p.stages);
   product.add(p.b.features_first, p.a.features_first, steps.size(), squares * kSide, [&] {
     if (a == nullptr || column >= reduction.width) {
       if (a != nullptr) column = 0;
@@ -90,23 +91,37 @@ __global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerMultiprocessor
   });
 }
 
+// How tiles of `side` divide a problem.
+struct Squares {
+  RowLine line;
+  int64_t blocks_per_group;
+
+  Squares(const Pattern& pattern, const Batch& batch, int side)
+      : line{pattern.block_cols / side, kTileLength / side},
+        blocks_per_group(pattern.block_rows / side * batch.count()) {}
+};
+
 template <class Config, class T, class Out>
 void run(const Device& device, const Sddmm<T, Out>& problem) {
   const Pattern& pattern = problem.pattern;
   const Item stacks = stack_sizes(problem.batch, problem.summed);
   const Matrix<const T> a = tile_operand<Config>(device, problem.a, stacks.by_row);
   const Matrix<const T> b = tile_operand<Config>(device, problem.b, stacks.by_col);
-  const RowLine line = {pattern.block_cols / Config::kSide, kTileLength / Config::kSide};
-  const int64_t groups = ceil_div(line.length(pattern), line.per_row);
-  const int64_t per_group = pattern.block_rows / Config::kSide * problem.batch.count();
-  const int64_t full_groups = ceil_div(pattern.capacity * line.per_entry, line.per_row);
-  const int64_t blocks = full_groups * per_group;
+  const Squares planned(pattern, problem.batch, Config::kSide);
+  const int64_t full_groups =
+      ceil_div(pattern.capacity * planned.line.per_entry, planned.line.per_row);
+  const int64_t blocks = full_groups * planned.blocks_per_group;
   const PartWork work = {blocks, Config::kDepth, blocks * Config::kStageBytes,
                          /*skips_padding=*/true};
   reduce(device, problem, work, [&](const Reduction<T>& reduction) {
-    launch<sample<Config>>(
-        device, {groups * per_group * reduction.parts, kTileThreads, Config::kSharedBytes},
-        Arguments<T>{pattern, a, b, problem.batch, reduction, line, groups});
+    fit_to_card<Config>(device, [&]<class Fitted>(Fitted, int stages) {
+      const auto [line, blocks_per_group] = Squares(pattern, problem.batch, Fitted::kSide);
+      const int64_t groups = ceil_div(line.length(pattern), line.per_row);
+      launch<sample<Fitted>>(
+          device,
+          {groups * blocks_per_group * reduction.parts, kTileThreads, Fitted::shared_bytes(stages)},
+          Arguments<T>{pattern, a, b, problem.batch, reduction, line, groups, stages});
+    });
   });
 }
 

@@ -20,6 +20,7 @@ struct Arguments {
   Batch batch;
   LongRows long_rows;
   int64_t panels;
+  int stages;
 };
 
 // Follows one of a step's slices through a row. It reads indices a step before they are needed.
@@ -114,7 +115,7 @@ __global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerMultiprocessor
                                 transposed ? p.slots + item.pattern * pattern.capacity : nullptr,
                                 piece.entries, slices_per_block, DenseTile::own_patch());
 
-  Product product;
+  Product product(p.stages);
   const int64_t slices = greater(piece.entries.size(), 0) * slices_per_block;
   product.add(!p.x.features_first, !transposed, ceil_div(slices, kSlicesPerStep), columns, [&] {
     // Padding is zeros on both sides, since either might hold a NaN.
@@ -145,12 +146,16 @@ void run(const Device& device, const Spmm<T>& problem) {
   const Matrix<const T> x =
       tile_operand<Config>(device, problem.x, stack_sizes(problem.batch).by_col);
   const int64_t panels = ceil_div(problem.y.width, kTileLength);
-  const int64_t per_row = pattern.block_rows / Config::kSide * panels * problem.batch.count();
-  const LongRows long_rows = plan_long_rows(device, problem, per_row);
-  launch<multiply<Config>>(
-      device, {per_row * (long_rows.cuts + pattern.rows), kTileThreads, Config::kSharedBytes},
-      Arguments<T>{pattern, problem.slots, problem.values, x, problem.y, problem.batch, long_rows,
-                   panels});
+  const int64_t jobs = panels * problem.batch.count();
+  const LongRows long_rows =
+      plan_long_rows(device, problem, pattern.block_rows / Config::kSide * jobs);
+  fit_to_card<Config>(device, [&]<class Fitted>(Fitted, int stages) {
+    const int64_t blocks =
+        pattern.block_rows / Fitted::kSide * jobs * (long_rows.cuts + pattern.rows);
+    launch<multiply<Fitted>>(device, {blocks, kTileThreads, Fitted::shared_bytes(stages)},
+                             Arguments<T>{pattern, problem.slots, problem.values, x, problem.y,
+                                          problem.batch, long_rows, panels, stages});
+  });
   join(device, problem, long_rows);
 }
 

@@ -1,4 +1,5 @@
-// A team of up to a warp takes one touched row, with its lanes along the columns.
+// A team of up to a warp takes one touched row, with its lanes along the columns. If the dim is a
+// multiple of 4, a lane's four columns are neighbours, which it loads and stores at once.
 //
 // A hot id may own most of the entries. So earlier launches sum every aligned piece of 32 entries,
 // and then of 32 such pieces, that lies within one row. A team adds the largest pieces that fit its
@@ -26,164 +27,216 @@ struct Job {
   int64_t pieces[kLevels];
 };
 
-// A lane's columns of one tile of a row.
+// A lane's elements of one tile of a row.
 template <class A>
 using Share = Pack<A, kColumnsPerLane>;
 
-template <class A>
-struct Column {
-  int64_t index;
-  bool has_noise;
-  uint32_t noise;  // the row's
+// Which columns those are. The ones from `end` on read as zeros, and are not written.
+template <class A, bool kPacked>
+struct Columns {
+  int64_t first, end;
+  int stride;
+  bool has_noise = false;
+  uint32_t noise = 0;  // the row's
 
-  JSPARSE_DEVICE A load(Variable<A> row) const {
-    return row.visit([&](auto* data) -> A { return widen(data[index]); });
-  }
+  JSPARSE_DEVICE int64_t at(int i) const { return first + (kPacked ? i : i * stride); }
+  JSPARSE_DEVICE bool has(int i) const { return (kPacked ? first : at(i)) < end; }
 
-  JSPARSE_DEVICE void store(Variable<A> row, A value) const {
-    row.visit([&](auto* data) { put(data, value, row.stream); });
-  }
-
-  template <class T>
-  JSPARSE_DEVICE void put(T* data, A value, uint32_t stream) const {
-    if constexpr (sizeof(T) == 2) {
-      const uint32_t bits = element_noise(noise, static_cast<uint32_t>(index), stream);
-      if (has_noise) value = round_stochastically<T>(value, bits);
+  template <bool kReadOnly, class T>
+  JSPARSE_DEVICE Share<A> read(const T* row) const {
+    Pack<T, kColumnsPerLane> stored = {};
+    if (kPacked && has(0)) stored = Pack<T, kColumnsPerLane>::template load<kReadOnly>(row + first);
+    Share<A> share;
+#pragma unroll
+    for (int i = 0; i < kColumnsPerLane; ++i) {
+      if (!kPacked && has(i))
+        stored.at[i] = Pack<T, 1>::template load<kReadOnly>(row + at(i)).at[0];
+      share.at[i] = widen(stored.at[i]);
     }
-    data[index] = narrow<T>(value);
+    return share;
+  }
+
+  // `stream` is that of the rounding noise.
+  template <class T>
+  JSPARSE_DEVICE void write(T* row, Share<A> share, uint32_t stream = 0) const {
+#pragma unroll
+    for (int i = 0; i < kColumnsPerLane; ++i) {
+      if constexpr (sizeof(T) == 2) {
+        const uint32_t bits = element_noise(noise, static_cast<uint32_t>(at(i)), stream);
+        if (has_noise) share.at[i] = round_stochastically<T>(share.at[i], bits);
+      }
+      if (!kPacked && has(i)) row[at(i)] = narrow<T>(share.at[i]);
+    }
+    if (kPacked && has(0)) share.store(row + first);
+  }
+
+  JSPARSE_DEVICE Share<A> load(Variable<A> row) const {
+    return row.visit([&](auto* data) { return read<false>(data); });
+  }
+
+  JSPARSE_DEVICE void store(Variable<A> row, const Share<A>& share) const {
+    row.visit([&](auto* data) { write(data, share, row.stream); });
   }
 
   JSPARSE_DEVICE static A root(A value) { return std::sqrt(value); }
 };
 
-template <class A>
+template <class A, bool kPacked>
 struct Team {
+  using Own = Columns<A, kPacked>;
+
   const Job<A>& job;
   int64_t table, index;  // of the team within its table
   int lane;
-  UpdateRows<A> p;
 
   JSPARSE_DEVICE explicit Team(const Job<A>& job) : job(job), lane(threadIdx.x % job.lanes) {
     BlockIndex block;
     index = block.next(job.blocks) * (kThreads / job.lanes) + threadIdx.x / job.lanes;
     table = block.last();
-    p = job.all.item(table);
   }
+
+  // Use it where it is needed, and do not keep it: its pointers would fill the registers.
+  JSPARSE_DEVICE UpdateRows<A> own_table() const { return job.all.item(table); }
 
   JSPARSE_DEVICE int64_t tile_width() const { return job.lanes * kColumnsPerLane; }
 
-  // Calls body(position in the share, column) for this lane's columns in the tile at `tile`.
-  template <class Body>
-  JSPARSE_DEVICE void for_columns(int64_t tile, Body body) const {
-#pragma unroll
-    for (int i = 0; i < kColumnsPerLane; ++i) {
-      const int64_t column = tile + i * job.lanes + lane;
-      if (column < p.dim) body(i, column);
-    }
+  // This lane's columns in the tile that starts at `tile`.
+  JSPARSE_DEVICE Own columns(int64_t tile, uint32_t noise = 0) const {
+    return {tile + lane * (kPacked ? kColumnsPerLane : 1), job.all.dim, job.lanes,
+            job.all.seed != nullptr, noise};
   }
 
   template <int kLevel>
   JSPARSE_DEVICE A* piece(int64_t number) const {
-    return job.sums[kLevel] + (table * job.pieces[kLevel] + number) * p.dim;
+    return job.sums[kLevel] + (table * job.pieces[kLevel] + number) * job.all.dim;
   }
 
   // Adds terms of one level, one by one.
   template <int kLevel>
-  JSPARSE_DEVICE void add_each(Range terms, int64_t tile, Share<A>& sum) const {
+  JSPARSE_DEVICE void add_each(Range terms, const Own& own, Share<A>& sum) const {
 #pragma unroll(kLevel < 0 ? 4 : 1)  // pieces are rare, and unrolling them too would spill
     for (int64_t term = terms.begin; term < terms.end; ++term) {
       if constexpr (kLevel >= 0) {
-        const A* source = piece<kLevel>(term);
-        for_columns(tile, [&](int i, int64_t column) { sum.at[i] += __ldg(source + column); });
+        sum += own.template read<true>(piece<kLevel>(term));
       } else {
-        const int32_t bag = __ldg(p.pattern.indices + term);
-        const A weight = __ldg(p.weights + term);
+        const UpdateRows<A>& p = job.all;
+        const int64_t entry = table * p.pattern.capacity + term;
+        const int32_t bag = __ldg(p.pattern.indices + entry);
+        // Padding reads no columns. A branch would keep the loads of the next terms waiting.
         const bool live = p.pattern.has_column(bag);
-        for_columns(tile, [&](int i, int64_t column) {
-          if (live) sum.at[i] += weight * __ldg(p.values + bag * p.dim + column);
-        });
+        const A stored_weight = __ldg(p.weights + entry), weight = live ? stored_weight : 0;
+        const Own wanted = {own.first, live ? own.end : 0, own.stride};
+        const Share<A> values = wanted.template read<true>(
+            p.values + (table * p.pattern.cols + (live ? bag : 0)) * p.dim);
+#pragma unroll
+        for (int i = 0; i < kColumnsPerLane; ++i) sum.at[i] += weight * values.at[i];
       }
     }
   }
 
   // The same, using the levels above for as many terms as they cover.
   template <int kLevel = -1>
-  JSPARSE_DEVICE void add(Range terms, int64_t tile, Share<A>& sum) const {
+  JSPARSE_DEVICE void add(Range terms, const Own& own, Share<A>& sum) const {
     if constexpr (kLevel + 1 < kLevels) {
       const Range whole = {ceil_div(terms.begin, kFanIn), terms.end / kFanIn};
       if (whole.size() > 0) {
-        add_each<kLevel>({terms.begin, whole.begin * kFanIn}, tile, sum);
-        add<kLevel + 1>(whole, tile, sum);
+        add_each<kLevel>({terms.begin, whole.begin * kFanIn}, own, sum);
+        add<kLevel + 1>(whole, own, sum);
         terms.begin = whole.end * kFanIn;
       }
     }
-    add_each<kLevel>(terms, tile, sum);
+    add_each<kLevel>(terms, own, sum);
   }
 };
 
-template <class A, int kLevel>
+template <class A, bool kPacked, int kLevel>
 __global__ void __launch_bounds__(kThreads) sum_pieces(const __grid_constant__ Job<A> job) {
   static_assert(kLevel < 2, "a piece's length is worked out for two levels");
   constexpr int64_t kLength = kLevel == 0 ? kFanIn : kFanIn * kFanIn;
-  const Team<A> team(job);
+  const Team<A, kPacked> team(job);
   if (team.index >= job.pieces[kLevel]) return;
-  const Pattern& pattern = team.p.pattern;
+  const Pattern pattern = team.own_table().pattern;
   const int64_t row = RowLine{}.row_at(pattern, team.index * kLength);
   if (row == pattern.rows || pattern.start(row + 1) < (team.index + 1) * kLength) return;
-  A* out = team.template piece<kLevel>(team.index);
-  for (int64_t tile = 0; tile < team.p.dim; tile += team.tile_width()) {
+  for (int64_t tile = 0; tile < job.all.dim; tile += team.tile_width()) {
+    const auto own = team.columns(tile);
     Share<A> sum = {};
-    team.template add_each<kLevel - 1>({team.index * kFanIn, (team.index + 1) * kFanIn}, tile, sum);
-    team.for_columns(tile, [&](int i, int64_t column) { out[column] = sum.at[i]; });
+    team.template add_each<kLevel - 1>({team.index * kFanIn, (team.index + 1) * kFanIn}, own, sum);
+    own.write(team.template piece<kLevel>(team.index), sum);
   }
 }
 
-template <class A>
-__global__ void __launch_bounds__(kThreads) update_each_row(const __grid_constant__ Job<A> job) {
-  const Team<A> team(job);
-  const UpdateRows<A>& p = team.p;
-  const int32_t row = team.index < p.pattern.rows ? p.row_ids[team.index] : -1;
-  if (!p.has_row(row)) return;
+template <class A, bool kPacked>
+__global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 2
+                                            : kPacked      ? 5
+                                                           : 4)
+    update_each_row(const __grid_constant__ Job<A> job) {
+  using Own = Columns<A, kPacked>;
+  const Team<A, kPacked> team(job);
+  const UpdateRows<A>& p = job.all;
+  const UpdateRows<A> own_table = team.own_table();
+  const int32_t id = team.index < p.pattern.rows ? own_table.row_ids[team.index] : -1;
+  if (!p.has_row(id)) return;
+  const int64_t row = team.table * p.rows + id;  // in the whole stack
   const unsigned first_lane = threadIdx.x % kWarpSize - team.lane;
   const unsigned members = kAllLanes >> (kWarpSize - job.lanes) << first_lane;
-  const Range entries = {p.pattern.start(team.index), p.pattern.start(team.index + 1)};
-  const uint32_t noise = p.seed ? row_noise(p.seed, row) : 0;
-  const auto at = [&](int64_t column) { return Column<A>{column, p.seed != nullptr, noise}; };
+  const Range entries = {own_table.pattern.start(team.index),
+                         own_table.pattern.start(team.index + 1)};
+  const uint32_t noise = p.seed ? row_noise(own_table.seed, id) : 0;
+  const Columns<A, false> lone = {0, 1, 1, p.seed != nullptr, noise};
 
-  RowUpdate<A> rule(p, *p.coefficients, row);
-  A moment = p.row_second ? at(0).load(p.row_second.from(row)) : 0;
+  const Coefficients<A>& c = *own_table.coefficients;
+  RowUpdate<A> rule(p, c, row);
+  A moment = p.row_second ? lone.load(p.row_second.from(row)).at[0] : 0;
   // A row-wise rate needs the whole gradient first, so tiles after the first are summed twice.
   const int64_t tiles = ceil_div(p.dim, team.tile_width());
   const int64_t previews = p.row_second ? tiles - 1 : 0;
   A squares = 0;
   for (int64_t pass = -previews; pass < tiles; ++pass) {
-    const int64_t tile = (pass < 0 ? -pass : pass) * team.tile_width();
+    const Own own = team.columns((pass < 0 ? -pass : pass) * team.tile_width(), noise);
+    // Loaded first, the row arrives while its gradient is being summed.
+    Elements<Share<A>> held = rule.load(own);
     Share<A> g = {};
-    team.add(entries, tile, g);
-    team.for_columns(tile, [&](int i, int64_t column) {
-      g.at[i] = rule.decayed(at(column), g.at[i]);
-      squares += g.at[i] * g.at[i];
-    });
+    team.add(entries, own, g);
+#pragma unroll
+    for (int i = 0; i < kColumnsPerLane; ++i) {
+      g.at[i] = rule.decayed(held.param.at[i], g.at[i]);
+      if (own.has(i)) squares += g.at[i] * g.at[i];
+    }
     if (pass < 0) continue;
     if (pass == 0 && p.row_second) {
       for (int bit = 1; bit < job.lanes; bit *= 2) {
         squares += __shfl_xor_sync(members, squares, bit);
       }
-      moment = next_second(*p.coefficients, moment, squares / p.dim);
-      rule.set_rate(rate_for<Column<A>>(*p.coefficients, moment));
+      moment = next_second(c, moment, squares / p.dim);
+      rule.set_rate(rate_for<Own>(c, moment));
     }
-    team.for_columns(tile, [&](int i, int64_t column) { rule.apply(at(column), g.at[i]); });
+#pragma unroll
+    for (int i = 0; i < kColumnsPerLane; ++i) {
+      A &param = held.param.at[i], &first = held.first.at[i], &second = held.second.at[i];
+      const Elements<A> next =
+          rule.template updated<Own>(Elements<A>{param, first, second}, g.at[i]);
+      param = next.param, first = next.first, second = next.second;
+    }
+    rule.store(own, held);
   }
   __syncwarp(members);  // every lane has read the row's own numbers
   if (team.lane != 0) return;
-  if (p.row_second) at(0).store(p.row_second.from(row), stored_second(*p.coefficients, moment));
-  count_visit(p, row);
+  if (p.row_second) lone.store(p.row_second.from(row), {{stored_second(c, moment)}});
+  count_visit(own_table, id);
 }
 
 template <auto kKernel, class A>
 void launch_teams(const Device& device, Job<A> job, int64_t teams) {
   job.blocks = ceil_div(teams, kThreads / job.lanes);
   launch<kKernel>(device, {job.blocks * job.all.tables, kThreads}, job);
+}
+
+template <bool kPacked, class A>
+void launch_all(const Device& device, const Job<A>& job) {
+  launch_teams<sum_pieces<A, kPacked, 0>>(device, job, job.pieces[0]);
+  launch_teams<sum_pieces<A, kPacked, 1>>(device, job, job.pieces[1]);
+  launch_teams<update_each_row<A, kPacked>>(device, job, job.all.pattern.rows);
 }
 
 }  // namespace
@@ -199,9 +252,8 @@ void update_rows(const Device& device, const UpdateRows<A>& problem) {
     job.pieces[level] = (level == 0 ? problem.pattern.capacity : job.pieces[level - 1]) / kFanIn;
     job.sums[level] = device.take<A>(problem.tables * job.pieces[level] * problem.dim);
   }
-  launch_teams<sum_pieces<A, 0>>(device, job, job.pieces[0]);
-  launch_teams<sum_pieces<A, 1>>(device, job, job.pieces[1]);
-  launch_teams<update_each_row<A>>(device, job, problem.pattern.rows);
+  problem.dim % kColumnsPerLane == 0 ? launch_all<true>(device, job)
+                                     : launch_all<false>(device, job);
 }
 
 template void update_rows(const Device&, const UpdateRows<float>&);

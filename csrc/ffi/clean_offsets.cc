@@ -1,26 +1,21 @@
-// Too small a job for a kernel of its own. XLA's running maximum on the CPU is several parallel
-// stages, which cost a small lookup as much as the lookup itself.
 #include <algorithm>
+#include <limits>
 
+#include "core/tables.h"
 #include "ffi/handler.h"
 
 namespace jsparse {
 namespace {
 
-void handle_clean_offsets(Device, Indices given, ffi::Result<Indices> clean, int64_t limit) {
+void handle_clean_offsets(Device device, Indices given, ffi::Result<Indices> clean, int64_t limit) {
   require(
       given.dimensions().size() >= 1 && std::ranges::equal(given.dimensions(), clean->dimensions()),
       "the result does not match the offsets");
-  const size_t length = given.dimensions().back(), count = given.element_count();
-  const int32_t* from = given.typed_data();
-  int32_t* to = clean->typed_data();
-  for (size_t first = 0; first < count; first += length) {
-    int64_t highest = 0;
-    for (size_t i = first; i < first + length; ++i) {
-      highest = std::max(highest, std::min<int64_t>(from[i], limit));
-      to[i] = static_cast<int32_t>(highest);
-    }
-  }
+  if (given.element_count() == 0) return;
+  const int64_t length = given.dimensions().back(), count = given.element_count();
+  limit = std::clamp<int64_t>(limit, 0, std::numeric_limits<int32_t>::max());
+  clean_offsets(device, {given.typed_data(), clean->typed_data(), count / length, length,
+                         static_cast<int32_t>(limit)});
 }
 
 }  // namespace

@@ -76,7 +76,7 @@ std::string DetachedCall::run(XLA_FFI_Handler* handler, const Device& device) {
   XLA_FFI_CallFrame frame = {};
   frame.struct_size = XLA_FFI_CallFrame_STRUCT_SIZE;
   frame.api = &kApi;
-  frame.ctx = reinterpret_cast<XLA_FFI_ExecutionContext*>(const_cast<Device*>(&device));
+  frame.ctx = reinterpret_cast<decltype(frame.ctx)>(const_cast<Device*>(&device));
   frame.stage = XLA_FFI_ExecutionStage_EXECUTE;
   frame.args = {XLA_FFI_Args_STRUCT_SIZE, nullptr, std::ssize(args), arg_types.data(),
                 arg_list.data()};
@@ -88,19 +88,18 @@ std::string DetachedCall::run(XLA_FFI_Handler* handler, const Device& device) {
   return error ? *error : "";
 }
 
-const Device* detached_device(const XLA_FFI_Api* api, XLA_FFI_ExecutionContext* context) {
+const Device* detached_device(const XLA_FFI_Api* api, decltype(XLA_FFI_CallFrame::ctx) context) {
   return api == &kApi ? reinterpret_cast<const Device*>(context) : nullptr;
 }
 
-// Sets *bytes to the scratch that the call needs. Returns null, or an error that lasts until this
-// thread's next call.
-JSPARSE_EXPORT const char* jsparse_scratch_bytes(XLA_FFI_Handler* handler, const char* call,
-                                                 int64_t* bytes) {
+// Fills in *rehearsal. Returns null, or an error that lasts until this thread's next call.
+JSPARSE_EXPORT const char* jsparse_rehearse(XLA_FFI_Handler* handler, const char* call,
+                                            Rehearsal* rehearsal) {
   thread_local std::string error;
   try {
-    *bytes = 0;
+    *rehearsal = {};
     std::istringstream text(call);
-    error = DetachedCall(text).run(handler, Device::rehearsal(bytes));
+    error = DetachedCall(text).run(handler, Device::for_rehearsal(rehearsal));
   } catch (const std::exception& exception) {
     error = exception.what();
   }

@@ -1,4 +1,4 @@
-// Calls a CUDA handler without XLA: to learn its scratch size, or to replay it in a test.
+// Calls a CUDA handler without XLA: to learn what it needs, or to replay it in a test.
 #pragma once
 
 #include <cstdint>
@@ -37,6 +37,6 @@ struct DetachedCall {
 };
 
 // The Device of a detached call, or null if the caller is XLA.
-const Device* detached_device(const XLA_FFI_Api* api, XLA_FFI_ExecutionContext* context);
+const Device* detached_device(const XLA_FFI_Api* api, decltype(XLA_FFI_CallFrame::ctx) context);
 
 }  // namespace jsparse

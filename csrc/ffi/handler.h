@@ -26,14 +26,16 @@ inline void require(bool condition, const char* message) {
 }
 
 // Makes a handler of a function that throws. An exception that reached XLA would end the process.
+// The first `in_place` results overwrite as many operands.
 template <class Binding, class... Args>
-ffi::Ffi* make_handler(const char* op, Binding&& binding, void (*body)(Device, Args...)) {
-  auto guarded = [op, body](Device device, Args... args) {
+ffi::Ffi* make_handler(const char* op, Binding&& binding, void (*body)(Device, Args...),
+                       int in_place = 0) {
+  const auto guard = [op](auto call) {
     const auto message = [op](const char* what) {
       return std::string("jsparse.") + op + ": " + what;
     };
     try {
-      body(std::move(device), args...);
+      call();
       return ffi::Error::Success();
     } catch (const std::invalid_argument& error) {
       return ffi::Error::InvalidArgument(message(error.what()));
@@ -43,7 +45,7 @@ ffi::Ffi* make_handler(const char* op, Binding&& binding, void (*body)(Device, A
       return ffi::Error::Internal(message(error.what()));
     }
   };
-  return to_handler<Args...>(binding, guarded);
+  return to_handler(binding, guard, body, in_place);
 }
 
 // Calls body.template operator()<T>() for the element type T.

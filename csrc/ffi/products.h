@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "core/operands.h"
 #include "ffi/handler.h"
@@ -28,6 +29,13 @@ struct Product {
   // add columns to both dense operands have become part of `width`.
   Batch batch;
 
+  // For an op whose result is `by_row`.
+  void require_result_per_item() const {
+    for (int i = 0; i < batch.rank; ++i) {
+      require(batch.axes[i].stride.by_row != 0, "the result lacks a batch axis");
+    }
+  }
+
   template <class T>
   Dense<T> by_row(T* data) const {
     return {data, pattern.rows * pattern.block_rows, width, by_row_layout};
@@ -43,5 +51,16 @@ Product decode_product(const int32_t* indptr, const int32_t* indices, ProductDim
 inline Layout layout(bool features_last) {
   return features_last ? Layout::kFeaturesLast : Layout::kFeaturesFirst;
 }
+
+// With `transpose`, indptr and indices are the transposed pattern's. Without, `slots` is not read.
+void handle_spmm(Device device, Indices indptr, Indices indices, Indices slots,
+                 ffi::AnyBuffer values, ffi::AnyBuffer x, std::optional<Indices> runs,
+                 std::optional<Indices> offsets, Output y, bool transpose, bool x_features_last,
+                 bool y_features_last, bool allow_tf32);
+
+// Batch axes that the result lacks are summed.
+void handle_sddmm(Device device, Indices indptr, Indices indices, ffi::AnyBuffer a,
+                  ffi::AnyBuffer b, Output values, bool a_features_last, bool b_features_last,
+                  bool allow_tf32);
 
 }  // namespace jsparse

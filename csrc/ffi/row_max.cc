@@ -18,9 +18,7 @@ void handle_row_max(Device device, Indices indptr, Indices indices, ffi::AnyBuff
                      {indptr.dimensions(), indices.dimensions(), values.dimensions(),
                       y->dimensions(), x.dimensions(), layout(false), layout(false), false});
   require(product.pattern.block_size() == 1, "blocks must be 1 x 1");
-  for (int i = 0; i < product.batch.rank; ++i) {
-    require(product.batch.axes[i].stride.by_row != 0, "the result lacks a batch axis");
-  }
+  product.require_result_per_item();
   dispatch_float(x.element_type(), [&]<class T>() {
     row_max(device, RowMax<T>{{product.pattern, nullptr, data<const T>(values),
                                product.by_col(data<const T>(x)), product.by_row(data<T>(*y)),

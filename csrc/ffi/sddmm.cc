@@ -2,9 +2,7 @@
 #include "ffi/products.h"
 
 namespace jsparse {
-namespace {
 
-// Batch axes that the result lacks are summed.
 void handle_sddmm(Device device, Indices indptr, Indices indices, ffi::AnyBuffer a,
                   ffi::AnyBuffer b, Output values, bool a_features_last, bool b_features_last,
                   bool allow_tf32) {
@@ -32,8 +30,6 @@ void handle_sddmm(Device device, Indices indptr, Indices indices, ffi::AnyBuffer
     run(data<Accumulator<T>>(*values));
   });
 }
-
-}  // namespace
 
 JSPARSE_EXPORT XLA_FFI_Error* jsparse_sddmm(XLA_FFI_CallFrame* frame) {
   static const ffi::Ffi* handler = make_handler("sddmm",

@@ -5,9 +5,7 @@
 #include "ffi/products.h"
 
 namespace jsparse {
-namespace {
 
-// With `transpose`, indptr and indices are the transposed pattern's. Without, `slots` is not read.
 void handle_spmm(Device device, Indices indptr, Indices indices, Indices slots,
                  ffi::AnyBuffer values, ffi::AnyBuffer x, std::optional<Indices> runs,
                  std::optional<Indices> offsets, Output y, bool transpose, bool x_features_last,
@@ -21,9 +19,7 @@ void handle_spmm(Device device, Indices indptr, Indices indices, Indices slots,
       indptr.typed_data(), indices.typed_data(),
       {indptr.dimensions(), indices.dimensions(), values.dimensions(), y->dimensions(),
        x.dimensions(), layout(y_features_last), layout(x_features_last), transpose});
-  for (int i = 0; i < product.batch.rank; ++i) {
-    require(product.batch.axes[i].stride.by_row != 0, "the result lacks a batch axis");
-  }
+  product.require_result_per_item();
   StencilRuns stencil_runs;
   if (runs && offsets) {
     stencil_runs = {static_cast<const StencilRuns::Run*>(runs->untyped_data()),
@@ -37,8 +33,6 @@ void handle_spmm(Device device, Indices indptr, Indices indices, Indices slots,
                          product.by_row(data<T>(*y)), product.batch, allow_tf32, stencil_runs});
   });
 }
-
-}  // namespace
 
 JSPARSE_EXPORT XLA_FFI_Error* jsparse_spmm(XLA_FFI_CallFrame* frame) {
   static const ffi::Ffi* handler = make_handler("spmm",

@@ -96,7 +96,7 @@ JSPARSE_EXPORT XLA_FFI_Error* jsparse_update_rows(XLA_FFI_CallFrame* frame) {
                                                     .Ret<Array>()
                                                     .Ret<Array>()
                                                     .Ret<Indices>(),
-                                                handle_update_rows);
+                                                handle_update_rows, /*in_place=*/5);
   return handler->Call(frame);
 }
 

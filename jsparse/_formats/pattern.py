@@ -16,6 +16,7 @@ from jsparse._formats.validation import Shape
 from jsparse._native import compat
 from jsparse._primitives.axes import replicated
 from jsparse._primitives.index import Index
+from jsparse._primitives.row_marks import HostOffsets, StaticIndex
 from jsparse._primitives.stencil import StencilRuns, find_stencil_runs
 
 
@@ -233,9 +234,14 @@ class StaticPattern(Pattern):
         return self._entries < self.capacity
 
     @functools.cached_property
-    def _device_index(self) -> Index:
+    def _static_index(self) -> StaticIndex:
         index = orders.with_column_order(self.indptr, self.indices, self._grid[1])
-        return Index(*map(compat.constant, index))
+        offsets = HostOffsets(self.indptr, index.column_indptr)
+        return StaticIndex.tree_unflatten(offsets, list(map(compat.constant, index)))
+
+    @functools.cached_property
+    def _device_index(self) -> Index:
+        return Index(*self._static_index)
 
     @functools.cached_property
     def _stencil_runs(self) -> StencilRuns | None:
@@ -249,7 +255,8 @@ class StaticPattern(Pattern):
         )
 
     def _index(self, op: str) -> Index:
-        return self._device_index
+        # Outside a program, patterns of one size share a compilation, so none is specialised.
+        return self._static_index if compat.is_staging() else self._device_index
 
     def _rows(self, op: str) -> tuple[np.ndarray, np.ndarray]:
         return self.indptr, self.indices

@@ -9,10 +9,13 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
+from jsparse._native import availability, scratch
 from jsparse._native.libraries import DEFAULTS, Library, LibraryError
 from jsparse._native.partitioning import partitioned
+from jsparse._native.rehearsal import Rehearsal
 from jsparse._native.shards import Axes
 
 # A Library stands for itself, which is how tests reach each instruction set.
@@ -52,19 +55,9 @@ def current_backend() -> Backend:
     return _current.value
 
 
-def _old_gpus() -> list[str]:
-    try:
-        devices = jax.local_devices(backend="cuda")
-    except RuntimeError:  # the program is being lowered for another machine
-        return []
-    return [device.device_kind for device in devices if float(device.compute_capability) < 8]
-
-
 @functools.cache
 def _default_library(platform: str) -> Library | None:
-    library = DEFAULTS[platform]
-    if platform == "cuda" and (old := _old_gpus()):
-        library = LibraryError(f"its kernels need compute capability 8.0, which a {old[0]} lacks.")
+    library = availability.usable_library(platform)
     if isinstance(library, LibraryError):
         warnings.warn(
             f"jsparse is using its much slower portable lowering on {platform}: {library}",
@@ -87,6 +80,13 @@ class Kernel(NamedTuple):
     library: Library
     op: str
 
+    def rehearse(
+        self, operands: Sequence[Any], results: Sequence[Any], attributes: Mapping[str, Any]
+    ) -> Rehearsal | None:
+        """What a CUDA op needs for these abstract values, unless a shape is symbolic."""
+        rehearser = self.library.rehearser
+        return rehearser.rehearse(self.op, operands, results, attributes) if rehearser else None
+
     def emit(
         self,
         ctx: mlir.LoweringRuleContext,
@@ -99,15 +99,40 @@ class Kernel(NamedTuple):
 
         `aliases` maps the positions of operands to those of the results that overwrite them.
         """
-        scratch = []
-        if self.library.scratch:
-            scratch.append(self.library.scratch.aval(self.op, avals, ctx.avals_out, attributes))
+        target, aliases = self.library.targets[self.op], aliases or {}
+        if not self.library.has_cuda_kernels:
+            lowering = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases)
+            return list(lowering(ctx.replace(avals_in=avals), *operands, **attributes))
+        if rehearsal := self.rehearse(avals, ctx.avals_out, attributes):
+            space = scratch.of_size(max(rehearsal.scratch_bytes, 1))
+        else:
+            space = scratch.upper_bound(self.op, avals, ctx.avals_out, attributes)
         lowering = jax.ffi.ffi_lowering(
-            self.library.targets[self.op],
-            operand_output_aliases={i: o + len(scratch) for i, o in (aliases or {}).items()},
+            target, operand_output_aliases={i: o + 1 for i, o in aliases.items()}
         )
-        ctx = ctx.replace(avals_in=avals, avals_out=[*scratch, *ctx.avals_out])
-        return list(lowering(ctx, *operands, **attributes))[len(scratch) :]
+        ctx = ctx.replace(avals_in=avals, avals_out=[space, *ctx.avals_out])
+        _, *results = lowering(ctx, *map(_own_buffer, operands), **attributes)
+        return list(map(_own_buffer, results))
+
+
+def _own_buffer(array: Any) -> Any:
+    """Stops XLA's GPU compiler from passing `array` to a custom call as a slice of another.
+
+    It would do so even if the slice were misaligned, or the result then overlapped an operand.
+    """
+    return stablehlo.OptimizationBarrierOp([array]).result
+
+
+def find_kernel(backend: Backend, platform: str | None, op: str) -> Kernel | None:
+    """The kernel for `op`, if this back end has one on this platform."""
+    library = _library(backend, platform) if platform else None
+    return Kernel(library, op) if library and op in library.targets else None
+
+
+def register_on_each_platform(primitive: Primitive, rule_for: Callable[[str | None], Any]) -> None:
+    """Registers `rule_for(platform)`, where None stands for the platforms that have no library."""
+    for platform in (None, *DEFAULTS):
+        mlir.register_lowering(primitive, rule_for(platform), platform=platform)
 
 
 def in_automatic_mode(function: Callable[..., Any], avals_out: Sequence[Any]) -> Any:
@@ -149,13 +174,13 @@ def register_lowerings(
         backend: Backend,
         **params: Any,
     ) -> Any:
-        library = _library(backend, platform) if platform and supports(*ctx.avals_in) else None
-        if library and op in library.targets:
-            return native(Kernel(library, op), ctx, *operands, **params)
+        if supports(*ctx.avals_in) and (kernel := find_kernel(backend, platform, op)):
+            return native(kernel, ctx, *operands, **params)
         function = in_automatic_mode(functools.partial(portable, **params), ctx.avals_out)
         return mlir.lower_fun(function, primitive.multiple_results)(ctx, *operands)
 
-    for platform in (None, *DEFAULTS):
-        rule: Any = functools.partial(lower, platform)
-        rule = partitioned(primitive, rule, sharding) if sharding else rule
-        mlir.register_lowering(primitive, rule, platform=platform)
+    def rule_for(platform: str | None) -> Any:
+        rule = functools.partial(lower, platform)
+        return partitioned(primitive, rule, sharding) if sharding else rule
+
+    register_on_each_platform(primitive, rule_for)

@@ -19,6 +19,15 @@ def constant(array: np.ndarray) -> jax.Array:
         return jax.device_put(array)
 
 
+def is_staging() -> bool:
+    """Whether ops are being recorded into a program, as under `jit` or `scan`, and not run."""
+    trace: Any
+    with take_current_trace() as trace:
+        while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
+            trace = getattr(trace, "parent_trace", None)
+        return trace is not None
+
+
 def plain_aval(aval: Any, sharding: Any = None) -> Any:
     """`aval` with this sharding, and no record of the `shard_map` axes over which it varies."""
     return jax.core.ShapedArray(aval.shape, aval.dtype, sharding=sharding)

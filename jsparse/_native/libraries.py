@@ -13,7 +13,7 @@ import jax
 import jaxlib.version
 
 from jsparse import _native
-from jsparse._native.scratch import Scratch
+from jsparse._native.rehearsal import Rehearser
 
 # Slowest first.
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
@@ -21,10 +21,13 @@ INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 _OPS = (
     "attention",
     "attention_gradient",
+    "bag_sum",
     "clean_offsets",
     "credit",
     "distinct",
     "group",
+    "marked_sddmm",
+    "marked_spmm",
     "row_max",
     "sddmm",
     "spmm",
@@ -33,7 +36,6 @@ _OPS = (
 # Exported programs name their targets, so a change to a handler's operands needs a new version.
 _TARGET_VERSION = 1
 _REINSTALL = "Reinstall jsparse with `pip install .` (in a checkout, `pip install -e .`)"
-_BUILD_CUDA = "Reinstall jsparse with `JSPARSE_CUDA=ON pip install .`, which needs no CUDA toolkit"
 
 
 class LibraryError(RuntimeError):
@@ -47,13 +49,14 @@ class Library:
     name: str
     platform: str
     targets: dict[str, str] = dataclasses.field(compare=False, repr=False)
-    # Set if its handlers take scratch memory as their first result.
-    scratch: Scratch | None = dataclasses.field(default=None, compare=False, repr=False)
+    handle: ctypes.CDLL = dataclasses.field(compare=False, repr=False)
+    # Set if it has the CUDA kernels, whose handlers take scratch memory as their first result.
+    rehearser: Rehearser | None = dataclasses.field(compare=False, repr=False)
 
     @property
-    def skips_closed_slots(self) -> bool:
-        """Whether a negative index saves spmm its arithmetic. The CUDA kernels multiply zeros."""
-        return self.scratch is None
+    def has_cuda_kernels(self) -> bool:
+        """Also true of the emulator, whose platform is the CPU."""
+        return self.rehearser is not None
 
 
 def find(name: str) -> Path:
@@ -65,8 +68,8 @@ def find(name: str) -> Path:
         if (path := Path(folder, filename)).is_file():
             return path
     fix = "Correct or unset JSPARSE_LIBRARY_DIR" if override else _REINSTALL
-    if name == "cuda":
-        fix = f"It is built only if nvcc is found. {_BUILD_CUDA}"
+    if name == "cuda":  # the fix depends on the driver, so `availability` adds it
+        fix = "It is built only if nvcc is found"
     raise LibraryError(f"{filename} is not in {' or '.join(folders)}. {fix}.")
 
 
@@ -122,8 +125,8 @@ def load(
                 jax.ffi.pycapsule(wrap(op, handler)),
                 platform="CUDA" if platform == "cuda" else platform,
             )
-    scratch = Scratch(handle) if hasattr(handle, "jsparse_scratch_bytes") else None
-    return Library(name, platform, targets, scratch)
+    rehearser = Rehearser(handle) if hasattr(handle, "jsparse_rehearse") else None
+    return Library(name, platform, targets, handle, rehearser)
 
 
 def supported_instruction_sets() -> list[str]:

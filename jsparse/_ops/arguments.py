@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jsparse import _checks
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.pattern import Pattern
+from jsparse._primitives.products import default_precision
 
 
 def as_dense(op: str, name: str, value: Any) -> jax.Array:
@@ -16,9 +17,9 @@ def as_dense(op: str, name: str, value: Any) -> jax.Array:
 
 
 def as_precision(op: str, precision: Any) -> jax.lax.Precision:
-    """Unlike `jnp.matmul`'s default, None means full precision on every platform."""
+    """None follows JAX's setting. Unlike in `jnp.matmul`, no setting means full precision."""
     if precision is None:
-        return jax.lax.Precision.HIGHEST
+        return default_precision()
     if isinstance(precision, str | jax.lax.Precision):  # False, or 0, would mean the lowest
         with contextlib.suppress(ValueError):
             return jax.lax.Precision(precision)

@@ -184,8 +184,7 @@ def _pool(
     if mode == "max":
         return _largest(table, ids, offsets, weights)
     offsets = None if offsets is None else given_bags.in_order(offsets, ids.size)
-    factors = jnp.ones_like(ids, working) if weights is None else weights
-    pooled = bags.pool(table, ids, offsets, factors)
+    pooled = bags.pool(table, ids, offsets, weights)
     if mode == "mean":
         pooled /= bags.divisors(ids, offsets, table.shape[0], working)
     return pooled.astype(dtype)

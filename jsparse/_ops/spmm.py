@@ -30,7 +30,8 @@ def spmm(
       reduce: how a result's terms, `A[i, j] * x[j, k]` for each stored entry, combine: "sum", or
         for a `CSR` also "mean", "max" or "min". A result with no terms is 0. The gradient of a
         maximum or minimum goes to the first of equal terms.
-      precision: None or "highest" for full float32. Anything less lets a GPU use tf32.
+      precision: "highest" for full float32. Anything less lets a GPU use tf32 on blocks. None
+        follows `jax.default_matmul_precision`, and is full float32 if that is not set.
       dtype: the floating-point type of the product, to which both operands are rounded. For mixed
         precision, pass a half type with a float32 matrix: its gradient is then summed in float32
         and never rounded to half.

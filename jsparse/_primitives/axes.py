@@ -169,6 +169,16 @@ def map_all(operands: Sequence[Any], mapped: Sequence[int | None]) -> list[Any]:
     )
 
 
+def map_together(
+    operands: Sequence[Any], mapped: Sequence[int | None], count: int
+) -> tuple[list[Any], list[int | None]]:
+    """If `vmap` maps any of the first `count` operands, maps them all: they share batch axes."""
+    if all(axis is None for axis in mapped[:count]):
+        return list(operands), list(mapped)
+    together = map_all(operands[:count], mapped[:count])
+    return [*together, *operands[count:]], [*[0] * count, *mapped[count:]]
+
+
 def shared_axes(shape: Sequence[int], full: Sequence[int]) -> tuple[int, ...]:
     """The axes along which `shape` is broadcast to `full`, counted from the end."""
     return tuple(

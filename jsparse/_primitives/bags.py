@@ -16,16 +16,17 @@ from jsparse._primitives.pool import in_bags as in_bags
 
 
 def pool(
-    table: jax.Array, ids: jax.Array, offsets: Any, weights: jax.Array, like: Any = None
+    table: jax.Array, ids: jax.Array, offsets: Any, weights: Any = None, like: Any = None
 ) -> jax.Array:
-    """Each bag's weighted sum of rows, in the table's dtype.
+    """Each bag's weighted sum of rows, in the table's dtype. No weights stand for ones.
 
     If `table` is a tangent, `like` is its primal, whose sharding the gradient then takes.
     """
     ruler = table if like is None else like
     if not jax.typeof(ruler).sharding.mesh.auto_axes:  # XLA passes no sharding through an empty one
         ruler = jax.lax.slice_in_dim(ruler, 0, 0, axis=1)
-    return bind_pool(ids, offsets, ruler, table=table, weights=weights)
+    factors = jnp.ones_like(ids, table.dtype) if weights is None else weights
+    return bind_pool(ids, offsets, ruler, table=table, weights=factors, unweighted=weights is None)
 
 
 def spread(
@@ -38,8 +39,7 @@ def spread(
 
 def take(table: jax.Array, ids: jax.Array, like: Any = None) -> jax.Array:
     """`table[ids]`, with zeros for padding."""
-    ids = ids[..., None]
-    return pool(table, ids, None, jnp.ones_like(ids, table.dtype), like)
+    return pool(table, ids[..., None], None, like=like)
 
 
 def take_elements(vector: jax.Array, positions: jax.Array) -> jax.Array:
@@ -50,4 +50,4 @@ def take_elements(vector: jax.Array, positions: jax.Array) -> jax.Array:
 def divisors(ids: jax.Array, offsets: Any, rows: int, dtype: jnp.dtype) -> jax.Array:
     """[bags, 1]: the number of each bag's ids that are not padding, or 1 if there are none."""
     column = jnp.where((ids >= 0) & (ids < rows), jnp.int32(0), -1)
-    return jnp.maximum(pool(jnp.ones((1, 1), dtype), column, offsets, jnp.ones_like(ids, dtype)), 1)
+    return jnp.maximum(pool(jnp.ones((1, 1), dtype), column, offsets), 1)

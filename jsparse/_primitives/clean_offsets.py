@@ -39,7 +39,6 @@ def _native(kernel: Kernel, ctx: mlir.LoweringRuleContext, offsets: Any, *, limi
 
 clean_offsets_p.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[clean_offsets_p] = _batch
-# Only the CPU has a kernel.
 register_lowerings(
     clean_offsets_p,
     "clean_offsets",

@@ -54,7 +54,7 @@ def _native(kernel: Kernel, ctx: mlir.LoweringRuleContext, keys: Any, **_: Any) 
 
 group_p.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[group_p] = _batch
-# Only the CPU has a kernel. On a GPU, XLA's own sort is a radix sort already.
+# Only the CPU has a kernel. A GPU uses XLA's sort, which is a radix sort for long lists.
 register_lowerings(
     group_p,
     "group",

@@ -3,7 +3,8 @@
     pooled[b] = the sum of weights[i] * table[ids[i]] over the slots i of bag b
 
 The other two are this one's transposes. Bags are the rows of a CSR matrix, so all three lower to
-spmm or sddmm. They are a primitive so that a device builds that matrix from its own shard alone.
+spmm or sddmm, except that CUDA has a lookup of its own, bag_sum. They are a primitive so that a
+device builds that matrix from its own shard alone.
 
 The operands are the ids, their offsets (empty if the ids' last axis is a bag), a ruler, and the two
 that are given. The ruler is never read: it has the table's height and the sharding of its rows.
@@ -18,10 +19,19 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
-from jsparse._native.backends import Backend, current_backend, use_library
+from jsparse._native.backends import (
+    NATIVE_DTYPES,
+    Backend,
+    Kernel,
+    current_backend,
+    find_kernel,
+    register_on_each_platform,
+    use_library,
+)
 from jsparse._native.partitioning import partitioned
 from jsparse._native.shards import Axes, Shard
 from jsparse._primitives import axes, products
+from jsparse._primitives.bag_sum import bag_sum
 from jsparse._primitives.group import group
 from jsparse._primitives.index import Index, slot_rows
 
@@ -40,8 +50,13 @@ def in_bags(ids: jax.Array, offsets: jax.Array) -> jax.Array:
     return jnp.where((slots >= offsets[0]) & (slots < offsets[-1]), ids, -1)
 
 
-def bind_pool(ids: jax.Array, offsets: Any, ruler: jax.Array, **given: jax.Array) -> jax.Array:
-    """The table or the pooled bags, whichever is not among the two `given`."""
+def bind_pool(
+    ids: jax.Array, offsets: Any, ruler: jax.Array, *, unweighted: bool = False, **given: jax.Array
+) -> jax.Array:
+    """The table or the pooled bags, whichever is not among the two `given`.
+
+    `unweighted` says that every weight is 1, so that a kernel need not be given them.
+    """
     (result,) = set(_ROLES) - set(given)
     return _bind(
         ids,
@@ -50,6 +65,7 @@ def bind_pool(ids: jax.Array, offsets: Any, ruler: jax.Array, **given: jax.Array
         *(given[role] for role in _given(result)),
         result=result,
         rank=ids.ndim,
+        unweighted=unweighted,
         dtype=given["table" if result == "pooled" else "pooled"].dtype,
         backend=current_backend(),
     )
@@ -90,12 +106,11 @@ def _abstract_eval(*avals: Any, result: str, rank: int, dtype: Any, **_: Any) ->
     return axes.result_aval(avals, batch + [named[letter] for letter in own], dtype)
 
 
-def _jvp_first(tangent: jax.Array, *operands: Any, **params: Any) -> jax.Array:
-    return _bind(*operands[:3], tangent, operands[4], **params)
-
-
-def _jvp_second(tangent: jax.Array, *operands: Any, **params: Any) -> jax.Array:
-    return _bind(*operands[:4], tangent, **params)
+def _jvp(position: int, tangent: jax.Array, *operands: Any, unweighted: bool, **params: Any) -> Any:
+    """For the first or the second of the two that are given."""
+    pair = [tangent if own == position else operands[3 + own] for own in (0, 1)]
+    unweighted &= _given(params["result"])[position] != "weights"
+    return _bind(*operands[:3], *pair, unweighted=unweighted, **params)
 
 
 def _transpose(cotangent: Any, *operands: Any, result: str, **params: Any) -> list[Any]:
@@ -171,12 +186,31 @@ def _single(
     ).reshape(shape)
 
 
+def _single_lookup(
+    kernel: Kernel, *operands: jax.Array, shape: tuple[int, ...], unweighted: bool
+) -> jax.Array:
+    ids, offsets, _, table, weights = operands
+    flat = None if unweighted else weights.ravel()
+    return bag_sum(kernel, table, ids.ravel(), offsets, flat, math.prod(shape[:-1])).reshape(shape)
+
+
 def _lower_products(
-    ctx: mlir.LoweringRuleContext, *operands: Any, result: str, rank: int, **params: Any
+    platform: str | None,
+    ctx: Any,
+    *operands: Any,
+    result: str,
+    rank: int,
+    unweighted: bool,
+    **params: Any,
 ) -> Any:
-    (_, offsets, *_), (out,) = ctx.avals_in, ctx.avals_out
+    (_, offsets, _, first, second), (out,) = ctx.avals_in, ctx.avals_out
     *ranks, own = map(len, _core_axes(offsets, result, rank))
-    single = functools.partial(_single, result=result, shape=out.shape[-own:], **params)
+    shape = out.shape[-own:]
+    is_lookup = result == "pooled" and first.dtype == second.dtype and first.dtype in NATIVE_DTYPES
+    if is_lookup and (kernel := find_kernel(params["backend"], platform, "bag_sum")):
+        single = functools.partial(_single_lookup, kernel, shape=shape, unweighted=unweighted)
+    else:
+        single = functools.partial(_single, result=result, shape=shape, **params)
 
     def compute(*arrays: jax.Array) -> jax.Array:
         with use_library(params["backend"]):
@@ -185,16 +219,17 @@ def _lower_products(
     return mlir.lower_fun(compute, multiple_results=False)(ctx, *operands)
 
 
-def _lower(ctx: Any, *operands: Any, **params: Any) -> Any:
+def _lower(platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Any:
     (ids, *_), (out,) = ctx.avals_in, ctx.avals_out
     if 0 in (ids.size, out.size):  # neither the kernels nor XLA's shard_map take nothing at all
         zeros = mlir.lower_fun(lambda: [jnp.zeros(out.shape, out.dtype)])
         return zeros(ctx.replace(avals_in=[]))
-    return partitioned(pool_p, _lower_products, _sharding)(ctx, *operands, **params)
+    rule = functools.partial(_lower_products, platform)
+    return partitioned(pool_p, rule, _sharding)(ctx, *operands, **params)
 
 
 pool_p.def_abstract_eval(_abstract_eval)
-ad.defjvp(pool_p, None, None, None, _jvp_first, _jvp_second)
+ad.defjvp(pool_p, None, None, None, functools.partial(_jvp, 0), functools.partial(_jvp, 1))
 ad.primitive_transposes[pool_p] = _transpose
 batching.primitive_batchers[pool_p] = _batch
-mlir.register_lowering(pool_p, _lower)
+register_on_each_platform(pool_p, lambda platform: functools.partial(_lower, platform))

@@ -21,10 +21,18 @@ import jax.numpy as jnp
 from jsparse._native.backends import NATIVE_DTYPES, Backend
 from jsparse._primitives.axes import Axis, axes_of, new_primitive, vary_together
 from jsparse._primitives.index import INDEX_ARITY, Index
+from jsparse._primitives.row_marks import HostOffsets, host_offsets_of
 from jsparse._primitives.stencil import StencilRuns
 
 spmm_p = new_primitive("spmm")
 sddmm_p = new_primitive("sddmm")
+
+# Values of JAX's `default_matmul_precision`. The others need more bits than tf32 has.
+_TF32_OR_LESS = (
+    *("default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32"),
+    *("F16_F16_F16", "F16_F16_F32", "BF16_BF16_BF16", "BF16_BF16_F32"),
+    *(f"ANY_F8_ANY_F8_{sums}{fast}" for sums in ("F32", "ANY") for fast in ("", "_FAST_ACCUM")),
+)
 
 
 def bind_spmm(
@@ -39,10 +47,11 @@ def bind_spmm(
     backend: Backend,
     stencil_runs: StencilRuns | None = None,
     gated: bool = False,
+    host_offsets: HostOffsets | None = None,
 ) -> jax.Array:
     """y = S x, or S^T x with `transpose`. It has the dtype of x.
 
-    `stencil_runs` must have been found in this very index. They change only the speed.
+    `stencil_runs` and `host_offsets` must be those of this very index. They change only the speed.
 
     With `gated`, `index.close` has hidden some slots whose values are zero. They still count as
     entries: only their tangents, which need not be zero, cost anything.
@@ -56,6 +65,7 @@ def bind_spmm(
         backend=backend,
         stencil_runs=stencil_runs,
         gated=gated,
+        host_offsets=host_offsets or host_offsets_of(index),
     )
 
 
@@ -71,6 +81,7 @@ def bind_sddmm(
     dtype: Any,
     precision: jax.lax.Precision,
     backend: Backend,
+    host_offsets: HostOffsets | None = None,
 ) -> jax.Array:
     """The values of a b^T on the pattern, with zeros for padding.
 
@@ -86,6 +97,7 @@ def bind_sddmm(
         dtype=jnp.dtype(dtype),
         precision=precision,
         backend=backend,
+        host_offsets=host_offsets or host_offsets_of(index),
     )
 
 
@@ -125,6 +137,12 @@ def accumulator_dtype(dtype: Any) -> Any:
 
 def has_native_dtype(*avals: Any) -> bool:
     return avals[-1].dtype in NATIVE_DTYPES
+
+
+def default_precision() -> jax.lax.Precision:
+    """Full precision, unless JAX's `default_matmul_precision` setting asks for tf32 or less."""
+    setting = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    return jax.lax.Precision.DEFAULT if setting in _TF32_OR_LESS else jax.lax.Precision.HIGHEST
 
 
 def allows_tf32(precision: jax.lax.Precision) -> bool:

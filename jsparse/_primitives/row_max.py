@@ -83,9 +83,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
 
 
 def _batch(operands: Any, mapped: Any, **params: Any) -> tuple[Any, tuple[int, int]]:
-    if mapped[0] is not None or mapped[1] is not None:  # offsets and ids share their batch axes
-        operands = [*axes.map_all(operands[:2], mapped[:2]), *operands[2:]]
-        mapped = [0, 0, *mapped[2:]]
+    operands, mapped = axes.map_together(operands, mapped, 2)  # the offsets and the ids
     operands = axes.lead_with_mapped_axis(operands, mapped, _CORE_RANKS)
     return row_max_p.bind(*operands, **params), (0, 0)
 

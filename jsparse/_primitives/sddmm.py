@@ -12,6 +12,7 @@ from jsparse._native.shards import Axes, Shard
 from jsparse._primitives import axes, chunks, products
 from jsparse._primitives.index import INDEX_ARITY, coordinates
 from jsparse._primitives.products import bind_sddmm, bind_spmm, sddmm_p, split_operands
+from jsparse._primitives.row_marks import HostOffsets, emit_product
 
 _CORE_RANKS = (1,) * INDEX_ARITY + (2, 2)
 
@@ -60,6 +61,7 @@ def _transpose(
     b_features_last: bool,
     precision: jax.lax.Precision,
     backend: Any,
+    host_offsets: HostOffsets | None,
     **_: Any,
 ) -> list[Any]:
     if isinstance(dvalues, ad.Zero):
@@ -77,6 +79,7 @@ def _transpose(
         y_features_last=wanted_last,
         precision=precision,
         backend=backend,
+        host_offsets=host_offsets,
     )
     cotangent = axes.as_cotangent(cotangent, wanted.aval)
     return [None] * INDEX_ARITY + ([None, cotangent] if wants_b else [cotangent, None])
@@ -133,6 +136,7 @@ def _portable(
     a_features_last: bool,
     b_features_last: bool,
     summed: tuple[int, ...],
+    host_offsets: HostOffsets | None,
     **params: Any,
 ) -> jax.Array:
     index, a, b = split_operands(operands)
@@ -152,21 +156,25 @@ def _native(
     a_features_last: bool,
     b_features_last: bool,
     precision: jax.lax.Precision,
+    host_offsets: HostOffsets | None,
     **_: Any,  # the result's type says the rest
 ) -> Any:
     index, a, b = split_operands(operands)
     index_avals, a_aval, b_aval = split_operands(ctx.avals_in)
     # The CUDA kernel would transpose b. Left to XLA, that cancels the `.T` of `sddmm(q, k.T, ...)`.
-    if kernel.library.scratch and block_shape == (1, 1) and b_features_last and not a_features_last:
+    stages_b = block_shape == (1, 1) and b_features_last and not a_features_last
+    if kernel.library.has_cuda_kernels and stages_b:
         *batch, width, features = axes.axes_of(b_aval)
         swapped = axes.result_aval([b_aval], [*batch, features, width], b_aval.dtype)
         swap = mlir.lower_fun(jnp.matrix_transpose, multiple_results=False)
         (b,) = swap(ctx.replace(avals_in=[b_aval], avals_out=[swapped]), b)
         b_aval, b_features_last = swapped, False
-    return kernel.emit(
+    return emit_product(
+        kernel,
         ctx,
         [index.indptr, index.indices, a, b],
         [index_avals.indptr, index_avals.indices, a_aval, b_aval],
+        host_offsets.by_row if host_offsets else None,
         a_features_last=a_features_last,
         b_features_last=b_features_last,
         allow_tf32=products.allows_tf32(precision),

@@ -12,6 +12,7 @@ from jsparse._native.shards import Axes
 from jsparse._primitives import axes, chunks, open_slots, products
 from jsparse._primitives.index import INDEX_ARITY, coordinates, reopen
 from jsparse._primitives.products import bind_sddmm, bind_spmm, split_operands, spmm_p
+from jsparse._primitives.row_marks import HostOffsets, emit_product
 from jsparse._primitives.stencil import StencilRuns
 
 _CORE_RANKS = (1,) * INDEX_ARITY + (3, 2)
@@ -138,7 +139,11 @@ def _portable_single(
 
 
 def _portable(
-    *operands: jax.Array, stencil_runs: StencilRuns | None, gated: bool, **params: Any
+    *operands: jax.Array,
+    stencil_runs: StencilRuns | None,
+    gated: bool,
+    host_offsets: HostOffsets | None,
+    **params: Any,
 ) -> jax.Array:
     return axes.map_batch_axes(functools.partial(_portable_single, **params), operands, _CORE_RANKS)
 
@@ -151,6 +156,7 @@ def _native(
     precision: jax.lax.Precision,
     stencil_runs: StencilRuns | None,
     gated: bool,
+    host_offsets: HostOffsets | None,
     **layouts: Any,
 ) -> Any:
     index, values, x = split_operands(operands)
@@ -162,16 +168,22 @@ def _native(
         values_aval = rounded
     matrix = [*index.walked(transpose), values]
     matrix_avals = [*index_avals.walked(transpose), values_aval]
-    if gated and not kernel.library.skips_closed_slots:
-        matrix, matrix_avals = open_slots.lower_compaction(ctx, matrix, matrix_avals, transpose)
+    attributes = {"transpose": transpose, "allow_tf32": products.allows_tf32(precision), **layouts}
+    if kernel.library.has_cuda_kernels:
+        indptr = None
+        if gated:  # these kernels would multiply the closed slots' zeros
+            matrix, matrix_avals = open_slots.lower_compaction(ctx, matrix, matrix_avals, transpose)
+        elif host_offsets:
+            indptr = host_offsets.by_column if transpose else host_offsets.by_row
+        return emit_product(
+            kernel, ctx, [*matrix, x], [*matrix_avals, x_aval], indptr, **attributes
+        )
     hints = stencil_runs.arrays if stencil_runs and not transpose else ()
     return kernel.emit(
         ctx,
         [*matrix, x, *map(mlir.ir_constant, hints)],
         [*matrix_avals, x_aval, *map(jax.typeof, hints)],
-        transpose=transpose,
-        allow_tf32=products.allows_tf32(precision),
-        **layouts,
+        **attributes,
     )
 
 

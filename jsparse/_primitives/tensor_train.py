@@ -7,6 +7,7 @@ The first product has the thinnest blocks. So ids are sorted by their second dig
 share it make one taller block: a tile.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,13 +16,16 @@ import jax
 import jax.numpy as jnp
 
 from jsparse._native.backends import current_backend
-from jsparse._primitives import bags, chunks
+from jsparse._primitives import bags
+from jsparse._primitives.axes import vary_together
 from jsparse._primitives.group import group
 from jsparse._primitives.index import Index
-from jsparse._primitives.products import bind_sddmm, bind_spmm
+from jsparse._primitives.products import bind_sddmm, bind_spmm, default_precision
 
 Cores = Sequence[jax.Array]
 _Shapes = Sequence[tuple[int, ...]]
+_Digits = Sequence[jax.Array]
+_Contraction = Callable[[_Digits], jax.Array]
 
 _MAX_TILE_ROWS = 64
 # Filling up tiles adds at most one place for this many ids.
@@ -30,6 +34,8 @@ _IDS_PER_GAP = 4
 _CHUNK_BYTES = 8 << 20
 # The most that are kept for the gradient, whose scratch is about twice as large.
 _WHOLE_BYTES = 32 << 20
+# A GPU pays for each chunk's launches, so there chunks serve only to bound the scratch.
+_GPU_CHUNK_BYTES = 256 << 20
 
 
 def rows(cores: Cores, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -83,29 +89,65 @@ def _rows_from_left(cores: Cores, digits: list[jax.Array]) -> tuple[jax.Array, j
     sources, places = _tiles(digits[1], len(cores[1]), tile)
     digits = [jnp.where(sources < 0, -1, own[jnp.maximum(sources, 0)]) for own in digits]
 
-    contract, size = _contraction(cores, tile), _chunk_size(cores, sources.size)
+    contract, size = _contraction(cores, tile), _cpu_chunk_size(cores, sources.size)
     if size is None:
         return contract(digits), places
-    step = jax.checkpoint(lambda carry, *own: (carry, contract(own)), prevent_cse=False)
-    size += -size % tile
-    # With whole chunks, the rows need no copy to trim them.
-    digits = [jnp.pad(own, (0, -own.size % size), constant_values=-1) for own in digits]
-    return chunks.scan_chunks(step, jnp.zeros(()), digits, size)[1], places
+    # Both platforms must give one shape. With whole chunks, the rows need no copy to trim them.
+    on_gpu = _gpu_chunk_count(cores, sources.size)
+    if jax.export.is_symbolic_dim(sources.size):
+        size += -size % (tile * on_gpu)
+        on_cpu = -(-sources.size // size)
+    else:
+        on_cpu = on_gpu * -(-sources.size // (size * on_gpu))
+        size = tile * -(-sources.size // (on_cpu * tile))
+    padding = (0, on_cpu * size - sources.size)
+    return jax.lax.platform_dependent(
+        [jnp.pad(own, padding, constant_values=-1) for own in digits],
+        cpu=functools.partial(_in_chunks, contract, (on_cpu, size)),
+        default=functools.partial(_in_chunks, contract, (on_gpu, on_cpu * size // on_gpu)),
+    ), places
 
 
-def _chunk_size(cores: Cores, count: int) -> int | None:
-    """The ids to a chunk, whose partial products the gradient computes again. None: no chunks."""
-    itemsize, shapes = cores[0].dtype.itemsize, [core.shape for core in cores]
-    per_id = itemsize * sum(h * shape[3] for h, shape in zip(_heights(shapes), shapes, strict=True))
+def _in_chunks(contract: _Contraction, shape: tuple[int, int], digits: _Digits) -> jax.Array:
+    """`shape` is the number of chunks and their size. The gradient computes each one again."""
+    if shape[0] == 1:
+        return contract(digits)
+    chunks = vary_together(*(own.reshape(shape) for own in digits))
+    return jax.lax.collapse(jax.lax.map(jax.checkpoint(contract, prevent_cse=False), chunks), 0, 2)
+
+
+def _product_bytes(cores: Cores) -> int:
+    """The partial products of one id."""
+    shapes = [core.shape for core in cores]
+    elements = sum(h * shape[3] for h, shape in zip(_heights(shapes), shapes, strict=True))
+    return cores[0].dtype.itemsize * elements
+
+
+def _core_bytes(cores: Cores) -> int:
+    return cores[0].dtype.itemsize * sum(core.size for core in cores)
+
+
+def _cpu_chunk_size(cores: Cores, count: int) -> int | None:
+    """The most ids to a chunk, or None for no chunks."""
+    per_id, core_bytes = _product_bytes(cores), _core_bytes(cores)
     # Each chunk adds to the whole of the cores' gradient. With large cores, that costs more than
     # the cache saves, so chunks serve only to bound the scratch.
-    core_bytes = itemsize * sum(core.size for core in cores)
     size = max(max(_CHUNK_BYTES, core_bytes) // per_id, 1)
     if jax.export.is_symbolic_dim(count):
         return size
     if count <= 2 * size or (2 * core_bytes > _CHUNK_BYTES and count * per_id <= _WHOLE_BYTES):
         return None
-    return -(-count // -(-count // size))  # equal chunks need the least padding
+    return size
+
+
+def _gpu_chunk_count(cores: Cores, count: int) -> int:
+    """A chunk may take as much as all the finished rows, so no batch has many chunks."""
+    row_bytes = cores[0].dtype.itemsize * math.prod(core.shape[2] for core in cores)
+    most = -(-_product_bytes(cores) // row_bytes)
+    if jax.export.is_symbolic_dim(count):
+        return most
+    chunk_bytes = max(_GPU_CHUNK_BYTES, _core_bytes(cores))
+    return min(-(-count * _product_bytes(cores) // chunk_bytes), most)
 
 
 def _tile_size(shapes: _Shapes, count: int) -> int:
@@ -134,7 +176,7 @@ def _tiles(keys: jax.Array, groups: int, tile: int) -> tuple[jax.Array, jax.Arra
     return sources[:-1], places
 
 
-def _contraction(cores: Cores, tile: int) -> Callable[[Sequence[jax.Array]], jax.Array]:
+def _contraction(cores: Cores, tile: int) -> _Contraction:
     """A function from digits, in tiles, to rows. What all chunks share is computed here."""
     first, second, *rest = cores
     # On the CPU, spmm crosses a wide result once for each narrow panel, and sddmm just once. That
@@ -142,7 +184,7 @@ def _contraction(cores: Cores, tile: int) -> Callable[[Sequence[jax.Array]], jax
     samples = bool(rest) and tile > 1
     side_by_side = jax.lax.collapse(second.swapaxes(0, 1), 1) if samples else None
 
-    def contract(digits: Sequence[jax.Array]) -> jax.Array:
+    def contract(digits: _Digits) -> jax.Array:
         left = bags.take(jax.lax.collapse(first, 1), digits[0])
         left = _times_slices(left, second, digits[1][::tile], side_by_side)
         for core, own in zip(rest, digits[2:], strict=True):
@@ -160,7 +202,7 @@ def _times_slices(
     blocks = left.reshape(digits.size, -1, rank)
     starts, order = group(digits, factor)
     index = Index(bags.even_offsets(digits.size, 1), digits, starts, order, order)
-    common: dict[str, Any] = {"precision": jax.lax.Precision.HIGHEST, "backend": current_backend()}
+    common: dict[str, Any] = {"precision": default_precision(), "backend": current_backend()}
     if side_by_side is None:
         stacked = core.reshape(factor * rank, -1)
         common.update(transpose=False, x_features_last=False, y_features_last=False)

@@ -125,7 +125,7 @@ def _values(
 @functools.partial(jax.jit, static_argnames="dtype")
 def _sum(deltas: jax.Array, order: jax.Array, ends: jax.Array, dtype: np.dtype) -> jax.Array:
     deltas = deltas.reshape(len(order), -1).astype(dtype)
-    return bags.pool(deltas, order, jnp.pad(ends, (1, 0)), jnp.ones(len(order), dtype))
+    return bags.pool(deltas, order, jnp.pad(ends, (1, 0)))
 
 
 @functools.partial(jax.jit, donate_argnums=(0, 1))

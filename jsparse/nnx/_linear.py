@@ -71,7 +71,8 @@ class SparseLinear(nnx.Module):
         self.use_bias = _settings.as_flag(op, "use_bias", use_bias)
         self.dtype = None if dtype is None else _settings.as_float_dtype(op, dtype)
         self.param_dtype = _settings.as_float_dtype(op, param_dtype, "param_dtype")
-        self.precision = as_precision(op, precision)
+        # None stays, so that each call follows JAX's setting at that time.
+        self.precision = None if precision is None else as_precision(op, precision)
 
         kind = CSR if pattern.block_shape == (1, 1) else BSR
         values = kernel_init(rngs.params(), pattern, dtype=self.param_dtype)

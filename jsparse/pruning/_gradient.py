@@ -14,7 +14,7 @@ from jsparse._formats.validation import Shape
 from jsparse._ops.arguments import as_dense
 from jsparse._primitives.axes import replicated
 from jsparse._primitives.loops import loop
-from jsparse._primitives.products import accumulator_dtype
+from jsparse._primitives.products import accumulator_dtype, default_precision
 from jsparse.pruning._select import TILE_ELEMENTS, TILE_SIDE, spans
 
 _POOLS: dict[str, Any] = {"sum": jnp.sum, "mean": jnp.mean, "max": jnp.max}
@@ -74,7 +74,7 @@ def as_batches(op: str, x: Any, dy: Any) -> tuple[jax.Array, jax.Array]:
 
 def _product(x: jax.Array, dy: jax.Array) -> jax.Array:
     dtype = accumulator_dtype(jnp.result_type(x, dy, float))
-    return jnp.matmul(x.T, dy, precision="highest", preferred_element_type=dtype)
+    return jnp.matmul(x.T, dy, precision=default_precision(), preferred_element_type=dtype)
 
 
 def _pinned(array: jax.Array, step: Any) -> jax.Array:

@@ -5,9 +5,12 @@
 
 namespace emulator {
 
-// Summed over threads, in the order of `Counts` in support/emulator.py.
+// Instructions are summed over threads. The fields are in the order of `Counts` in
+// support/emulator.py.
 struct Counts {
   uint64_t mma, async_copies, float16_conversions;
+  uint64_t pack_loads;  // of 16 bytes, from memory that the kernel does not write
+  uint64_t launches, most_shared_bytes, card_queries;
 };
 
 // Thread blocks run one at a time, so this needs no lock.

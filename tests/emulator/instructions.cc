@@ -78,6 +78,8 @@ void mma(MmaType type, float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, ui
   }
 }
 
+void count_pack_load() { ++counts.pack_loads; }
+
 float from_float16(uint16_t bits) {
   ++counts.float16_conversions;
   const uint32_t sign = uint32_t{bits} >> 15 << 31, rest = uint32_t{bits & 0x7fffu} << 13;

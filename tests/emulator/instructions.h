@@ -17,6 +17,9 @@ void load_matrices(uint32_t (&words)[4], unsigned offset, bool transpose);
 
 void mma(MmaType type, float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 
+// Out of line, so that the sanitizers do not see the counter.
+void count_pack_load();
+
 float from_float16(uint16_t bits);
 uint16_t to_float16(float value);
 uint16_t to_bfloat16(float value);

@@ -1,5 +1,6 @@
 // Runs recorded calls again, built with a sanitizer and under another schedule. Each buffer is an
-// allocation of its own, of just its size, and each result must come out with the same bits.
+// allocation of its own, of just its size, and each result must come out with the same bits. A call
+// that adapts to the card runs once more, on the card with the least shared memory.
 //
 //   replay <schedule> <recording>...
 //
@@ -12,6 +13,7 @@
 #include <string>
 #include <vector>
 
+#include "emulator/counters.h"
 #include "emulator/coverage.h"
 #include "emulator/recording.h"
 #include "emulator/scheduler.h"
@@ -57,6 +59,14 @@ std::string replay(const char* path) {
   return "";
 }
 
+std::string replay_on_each_card(const char* path) {
+  counts = {};
+  set_multiprocessor_bytes(kH100Bytes);
+  if (std::string error = replay(path); !error.empty() || counts.card_queries == 0) return error;
+  set_multiprocessor_bytes(kSmallCardBytes);
+  return replay(path);
+}
+
 }  // namespace
 }  // namespace emulator
 
@@ -68,7 +78,7 @@ int main(int count, char** arguments) {
   emulator::set_schedule(std::stoul(arguments[1]));
   for (int i = 2; i < count; ++i) {
     std::cerr << arguments[i] << '\n';  // so that a sanitizer's report follows its recording
-    if (const std::string error = emulator::replay(arguments[i]); !error.empty()) {
+    if (const std::string error = emulator::replay_on_each_card(arguments[i]); !error.empty()) {
       std::cerr << error << '\n';
       return 1;
     }

@@ -53,6 +53,7 @@ struct Launch {
 
 std::mutex mutex;  // XLA may call from several threads
 unsigned schedule;
+int card_bytes = kH100Bytes;
 Launch* launch;
 std::deque<Thread> threads;  // reused by every block
 Thread* self;
@@ -143,6 +144,14 @@ void run_block() {
 
 void set_schedule(unsigned value) { schedule = value; }
 
+int multiprocessor_bytes() {
+  const std::lock_guard lock(mutex);
+  ++counts.card_queries;
+  return card_bytes;
+}
+
+void set_multiprocessor_bytes(int bytes) { card_bytes = bytes; }
+
 void run_grid(unsigned blocks, unsigned block_size, int shared_bytes,
               const std::function<void()>& kernel) {
   const std::lock_guard lock(mutex);
@@ -150,6 +159,8 @@ void run_grid(unsigned blocks, unsigned block_size, int shared_bytes,
       shared_bytes > kMaxSharedBytes) {
     fail("invalid launch configuration");
   }
+  ++counts.launches;
+  counts.most_shared_bytes = std::max<uint64_t>(counts.most_shared_bytes, shared_bytes);
   gridDim = {blocks, 1, 1};
   blockDim = {block_size, 1, 1};
   while (threads.size() < block_size) threads.emplace_back();

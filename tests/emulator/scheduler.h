@@ -16,6 +16,12 @@ extern GridPosition threadIdx, blockIdx, blockDim, gridDim;
 namespace emulator {
 
 inline constexpr int kLanes = 32;
+inline constexpr int kDefaultSharedLimit = 48 << 10;
+
+// The emulated card's shared memory per multiprocessor. At first it is an H100's.
+inline constexpr int kH100Bytes = 228 << 10, kSmallCardBytes = 100 << 10;
+int multiprocessor_bytes();
+void set_multiprocessor_bytes(int bytes);
 
 // The order of blocks, warps and lanes: 0 is ascending, 1 descending, and others seed a shuffle.
 void set_schedule(unsigned schedule);

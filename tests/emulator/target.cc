@@ -12,6 +12,8 @@
 #include "core/export.h"
 #include "emulator/counters.h"
 #include "emulator/recording.h"
+#include "emulator/scheduler.h"
+#include "ffi/detached.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace emulator {
@@ -123,6 +125,21 @@ XLA_FFI_Handler* target(size_t index, std::index_sequence<kIndex...>) {
 }  // namespace
 
 JSPARSE_EXPORT void jsparse_take_counts(Counts* taken) { *taken = std::exchange(counts, {}); }
+
+JSPARSE_EXPORT void jsparse_set_multiprocessor_bytes(int bytes) { set_multiprocessor_bytes(bytes); }
+
+// Runs a call whose operands and results lie at `addresses`. Returns its error, or an empty string.
+JSPARSE_EXPORT const char* jsparse_call_at(XLA_FFI_Handler* handler, const char* description,
+                                           void** addresses) {
+  std::istringstream text(description);
+  jsparse::DetachedCall call(text);
+  for (auto* buffers : {&call.operands, &call.results}) {
+    for (auto& buffer : *buffers) buffer.data = *addresses++;
+  }
+  thread_local std::string error;
+  error = call.run(handler, jsparse::Device(nullptr));
+  return error.c_str();
+}
 
 JSPARSE_EXPORT XLA_FFI_Handler* jsparse_emulate(const char* name, XLA_FFI_Handler* handler) {
   ops.push_back({name, handler});

@@ -1,5 +1,6 @@
 """The tests' base class, and access to other processes and to real data."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -35,6 +36,17 @@ class TestCase(parameterized.TestCase):
 
 def _widen(array):
     return np.asarray(array).astype(np.complex128 if np.iscomplexobj(array) else np.float64)
+
+
+@contextlib.contextmanager
+def all_optimizations():
+    """Compiles as a user's process does, whatever conftest.py has turned off."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
 
 
 def run_python(*arguments, **environment):

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import re
-from typing import NamedTuple
 
 import jax
 from jax.sharding import AxisType, NamedSharding
@@ -22,31 +21,38 @@ def put(tree, devices, *spec):
     return jax.device_put(tree, NamedSharding(devices, jax.P(*spec)))
 
 
-def _shapes(text):
+def shapes(text):
     return [
         tuple(map(int, filter(None, found.split(","))))
         for found in re.findall(r"\w\[([\d,]*)\]", text)
     ]
 
 
-class Program(NamedTuple):
+def instructions(text):
+    """The result, the kind and the rest of each line of HLO."""
+    return re.findall(r" = (\(.*?\)|\S+) ([\w-]+)\((.*)", text)
+
+
+class Program:
     """A compiled function. Shapes are those on one device."""
 
-    compiled: object
+    def __init__(self, compiled):
+        self.compiled = compiled
 
     def __call__(self, *arguments):
         return self.compiled(*arguments)
 
     def _lines(self):
-        return re.findall(r" = (\(.*?\)|\S+) ([\w-]+)\((.*)", self.compiled.as_text())
+        return instructions(self.compiled.as_text())
 
     @property
     def collectives(self):
         """For each kind, the shape of each array that it gives."""
         found = {}
         for result, op, _ in self._lines():
-            if op.startswith(("all-", "reduce-scatter", "collective-")):
-                found.setdefault(op, []).extend(_shapes(result))
+            # A GPU's are asynchronous, and their start also lists the operands.
+            if op.startswith(("all-", "reduce-scatter", "collective-")) and "-start" not in op:
+                found.setdefault(op.removesuffix("-done"), []).extend(shapes(result))
         return found
 
     @property
@@ -57,13 +63,11 @@ class Program(NamedTuple):
     def kernels(self, op):
         """The shape of the first result of each native call of `op`."""
         target = re.compile(rf'custom_call_target="jsparse\w*_{op}(_v\d+)?"')
-        return sorted(
-            _shapes(result)[0] for result, _, rest in self._lines() if target.search(rest)
-        )
+        return sorted(shapes(result)[0] for result, _, rest in self._lines() if target.search(rest))
 
     def shapes(self, op=None):
         """Those of all arrays, or of the results of one kind of instruction."""
-        return {s for result, own, _ in self._lines() if op in (None, own) for s in _shapes(result)}
+        return {s for result, own, _ in self._lines() if op in (None, own) for s in shapes(result)}
 
 
 def compile_on(devices, function, *arguments, **options):

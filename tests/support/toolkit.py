@@ -11,6 +11,8 @@ import unittest
 from pathlib import Path
 from typing import NamedTuple
 
+from jsparse._native import libraries
+
 
 def missing(what):
     """Skips the test, except under `make test-cuda`, which has installed everything."""
@@ -24,6 +26,13 @@ def program(name):
     folders = [str(Path(folder, "nvidia", "cu13", "bin")) for folder in sys.path]
     folders += [os.environ["PATH"], os.environ.get("CUDA_HOME", "/usr/local/cuda") + "/bin"]
     return shutil.which(name, path=os.pathsep.join(folders)) or missing(name)
+
+
+def cuda_library():
+    library = libraries.DEFAULTS["cuda"]
+    if isinstance(library, libraries.LibraryError):
+        missing("the CUDA library")
+    return library
 
 
 def cute_headers():

@@ -27,6 +27,7 @@ struct alignas(16) uint4 {
 
 template <class T>
 T __ldg(const T* address) {
+  if constexpr (sizeof(T) == 16) emulator::count_pack_load();
   return *address;
 }
 
@@ -56,11 +57,27 @@ T __shfl_up_sync(unsigned mask, T value, unsigned distance) {
 namespace jsparse::cuda {
 
 using emulator::commit_copies;
+using emulator::multiprocessor_bytes;
 using emulator::shared_memory;
+
+template <auto kKernel>
+inline int shared_limit = emulator::kDefaultSharedLimit;
+
+template <auto kKernel>
+void set_shared_limit(int bytes) {
+  int& limit = shared_limit<kKernel>;
+  if (limit != emulator::kDefaultSharedLimit && limit != bytes) {
+    emulator::fail(
+        "a kernel's shared memory limit changed, which races with other threads' launches");
+  }
+  limit = bytes;
+}
 
 template <auto kKernel, class Arguments>
 void enqueue(void*, unsigned blocks, unsigned threads, int shared_bytes, Arguments arguments) {
   static_assert(sizeof(Arguments) <= 4096, "a kernel's arguments may take 4 KB");
+  if (shared_bytes > shared_limit<kKernel>)
+    emulator::fail("shared memory is over the kernel's limit");
   emulator::was_launched<kKernel> = true;
   emulator::run_grid(blocks, threads, shared_bytes, [&] { kKernel(arguments); });
 }
