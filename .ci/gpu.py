@@ -2,6 +2,11 @@
 
 It needs no network and installs nothing: jax, torch, pytest, CMake and the CUDA toolkit must be
 there. A failure does not stop it. The results go to report.md, and all output to log.txt.
+
+All stages may not fit in one run. These two are meant to finish everything between them:
+
+    python .ci/gpu.py --stages tests timings graphs
+    python .ci/gpu.py --stages sanitizers peers
 """
 
 import argparse
@@ -14,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -26,10 +32,14 @@ KERNEL_SOURCES = ("csrc/core", "csrc/cuda", "csrc/ffi")
 # Their cases are small enough for compute-sanitizer, and launch every kernel between them.
 SMALL_TESTS = (
     "tests/test_cuda_attention.py",
+    "tests/test_cuda_buffers.py",
     "tests/test_cuda_kernels.py",
     "tests/test_reductions.py",
     "tests/test_table_kernels.py",
 )
+CORRUPT_TESTS = ("tests/test_corrupt_indices.py", "tests/test_fuzz.py")
+# In the order in which they run. Ours are timed early, since the peers are slow to compile.
+STAGES = ("tests", "timings", "graphs", "sanitizers", "peers")
 
 
 class Check(NamedTuple):
@@ -59,46 +69,92 @@ def conformance_tests() -> list[str]:
     return [f"tests/{path.name}" for path in paths if "backends.on_each" in path.read_text()]
 
 
-def stages(build: Path, rehearse: bool) -> list[Stage]:
-    python = sys.executable
-    backend = "emulator" if rehearse else "gpu"
-    pytest = (python, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", "-k", backend)
-    options = (f"-DPython_EXECUTABLE={python}", "-DJSPARSE_CUDA=ON")
+def architectures() -> str:
+    """Those of this machine's cards, such as "90". Without any, the build's default."""
+    query = ("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    try:
+        listed = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return ";".join(sorted({line.replace(".", "") for line in listed.stdout.split()}))
+
+
+def build_stages(build: Path, cards: str) -> list[Stage]:
+    options = (f"-DPython_EXECUTABLE={sys.executable}", "-DJSPARSE_CUDA=ON")
+    options += (f"-DJSPARSE_CUDA_ARCHITECTURES={cards}",)
     configure = ("cmake", "-S", ".", "-B", str(build), "-G", "Ninja", *options)
-    card = f"import jax; print(jax.devices('{'cpu' if rehearse else 'cuda'}')[0].device_kind)"
-    small = (*pytest, *SMALL_TESTS)
-
-    def sanitizer(name: str, tool: str, tests: tuple[str, ...]) -> Check:
-        prefix = ("compute-sanitizer", f"--tool={tool}", "--kernel-name=kns=jsparse")
-        # XLA probes for features with calls that are meant to fail.
-        prefix += ("--report-api-errors=no", "--error-exitcode=1")
-        # Collecting the tests delays the first CUDA call beyond the tool's default limit.
-        prefix += ("--launch-timeout=120",)
-        # A program's arguments and results are then allocations of their own, with bounds that the
-        # tool knows. Its temporaries, scratch among them, still share one allocation.
-        allocator = (("XLA_PYTHON_CLIENT_ALLOCATOR", "platform"),)
-        return Check(name, tests if rehearse else (*prefix, *tests), allocator)
-
-    sanitizers = [sanitizer(tool, tool, small) for tool in ("memcheck", "racecheck", "synccheck")]
-    corrupt = (*pytest, "tests/test_corrupt_indices.py", "tests/test_fuzz.py")
-    sanitizers.append(sanitizer("memcheck of corrupt indices", "memcheck", corrupt))
-    workers = str(max(1, min(8, len(os.sched_getaffinity(0)) // 2)))
-    tests = [
-        Check("card", (python, "-c", card), quoted=True),
-        Check("self-check", (python, "-m", "jsparse"), quoted=True),
-        Check("tests", (*pytest, "--numprocesses", workers, *conformance_tests())),
-        # This asks XLA to capture even a single call in a CUDA graph.
-        Check("graphs", small, (("XLA_FLAGS", "--xla_gpu_graph_min_graph_size=1"),)),
-    ]
-    benchmarks = (python, "-m", "benchmarks.gpu", *["--rehearse"] * rehearse)
     targets = ("--target", "jsparse_baseline", "jsparse_cuda")
+    # Everything depends on these two, so they may take most of the time.
     return [
-        # Everything depends on these two, so they may take most of the time.
         Stage(0.5, [Check("cmake", configure)]),
         Stage(0.8, [Check("build", ("cmake", "--build", str(build), *targets, "--", "-k0"))]),
-        Stage(0.33, tests),
-        Stage(0.4, sanitizers),
-        Stage(1, [Check("benchmarks", benchmarks, quoted=True)]),
+    ]
+
+
+def sanitizer(tool: str, tests: tuple[str, ...], rehearse: bool) -> Check:
+    prefix = ("compute-sanitizer", f"--tool={tool}", "--kernel-name=kns=jsparse")
+    # XLA probes for features with calls that are meant to fail.
+    prefix += ("--report-api-errors=no", "--error-exitcode=1")
+    # Collecting the tests delays the first CUDA call beyond the tool's default limit.
+    prefix += ("--launch-timeout=120",)
+    # A program's arguments and results are then allocations of their own, with bounds that the
+    # tool knows. Its temporaries, scratch among them, still share one allocation.
+    allocator = (("XLA_PYTHON_CLIENT_ALLOCATOR", "platform"),)
+    name = f"{tool} of {', '.join(Path(test).stem.removeprefix('test_') for test in tests)}"
+    command = (*pytest(rehearse), *tests)
+    return Check(name, command if rehearse else (*prefix, *command), allocator)
+
+
+def pytest(rehearse: bool) -> tuple[str, ...]:
+    options = (
+        "-v",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        "emulator" if rehearse else "gpu",
+    )
+    # One process may read a cache entry that another is still writing. It then compiles.
+    options += ("-W", "ignore:Error reading persistent compilation cache entry")
+    return (sys.executable, "-m", "pytest", *options)
+
+
+def stages(names: Collection[str], rehearse: bool, cores: int) -> list[Stage]:
+    """The chosen stages. They divide the time by weight, and pass on what they do not use."""
+    python = sys.executable
+    parallel = (*pytest(rehearse), "--numprocesses", str(min(cores, 12)), "--dist", "worksteal")
+    card = f"import jax; print(jax.devices('{'cpu' if rehearse else 'cuda'}')[0].device_kind)"
+    benchmarks = (python, "-m", "benchmarks.gpu", *["--rehearse"] * rehearse)
+    # This asks XLA to capture even a single call in a CUDA graph.
+    graphs = (("XLA_FLAGS", "--xla_gpu_graph_min_graph_size=1"),)
+    parts = max(1, min(cores // 4, len(SMALL_TESTS)))
+    sanitizers = [
+        sanitizer(tool, SMALL_TESTS[part::parts], rehearse)
+        for tool in ("memcheck", "racecheck", "synccheck")
+        for part in range(parts)
+    ]
+    steps: list[tuple[str, int, list[Check]]] = [
+        (
+            "tests",
+            5,
+            [
+                Check("card", (python, "-c", card), quoted=True),
+                Check("self-check", (python, "-m", "jsparse"), quoted=True),
+                Check("demo", (python, "examples/digits.py", "--epochs=5"), quoted=True),
+                Check("tests", (*parallel, *conformance_tests())),
+            ],
+        ),
+        ("timings", 3, [Check("timings", (*benchmarks, "--entrants=jsparse"), quoted=True)]),
+        ("graphs", 1, [Check("graphs", (*parallel, *SMALL_TESTS), graphs)]),
+        # This fills the cache, so that each program is compiled once, and not under each tool.
+        ("sanitizers", 1, [Check("compile", (*parallel, *SMALL_TESTS, *CORRUPT_TESTS))]),
+        ("sanitizers", 3, [*sanitizers, sanitizer("memcheck", CORRUPT_TESTS, rehearse)]),
+        ("peers", 4, [Check("peers", benchmarks, quoted=True)]),
+    ]
+    chosen = [(weight, checks) for name, weight, checks in steps if name in names]
+    return [
+        Stage(weight / sum(later for later, _ in chosen[i:]), checks)
+        for i, (weight, checks) in enumerate(chosen)
     ]
 
 
@@ -192,9 +248,16 @@ def run_stages(title: str, plan: list[Stage], folder: Path, seconds: float) -> b
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--stages", nargs="+", choices=STAGES, default=STAGES, help="after the build"
+    )
     parser.add_argument("--out", type=Path, default=ROOT / "build/gpu-report", help="for results")
-    parser.add_argument("--build", type=Path, default=ROOT / "build/gpu", help="for the build")
+    parser.add_argument(
+        "--build", type=Path, default=ROOT / "build/gpu", help="for the build and caches"
+    )
     parser.add_argument(
         "--rehearse",
         action="store_true",
@@ -209,6 +272,9 @@ def main() -> int:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several processes share the card
     os.environ["JSPARSE_ISA"] = "baseline"  # the only CPU library that is built
     os.environ["JSPARSE_REQUIRE_GPU"] = "1"  # tests must not pass by being skipped
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(build / "jax-cache")
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(build / "torch-cache")
     os.environ["PYTHONUNBUFFERED"] = "1"  # a check that is killed keeps its output
     # A shell starts background jobs with SIGINT ignored, and the checks would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -217,7 +283,11 @@ def main() -> int:
     title = "jsparse on a GPU"
     if arguments.rehearse:
         title = "A rehearsal on the CPU: no GPU and no compute-sanitizer took part"
-    passed = run_stages(title, stages(build, arguments.rehearse), arguments.out, TOTAL_SECONDS)
+    plan = build_stages(build, "90" if arguments.rehearse else architectures())
+    plan += stages(arguments.stages, arguments.rehearse, len(os.sched_getaffinity(0)))
+    passed = run_stages(
+        f"{title}. Stages: {', '.join(arguments.stages)}", plan, arguments.out, TOTAL_SECONDS
+    )
     print((arguments.out / "report.md").read_text())
     return int(not passed)
 

@@ -1,6 +1,7 @@
 """Prints the GPU tables as Markdown: jsparse beside cuSPARSE, cuBLAS and torch's Triton kernels.
 
 python -m benchmarks.gpu
+python -m benchmarks.gpu --entrants=jsparse
 python -m benchmarks.gpu --tables=bsr --workloads=tenth-32
 """
 
@@ -261,7 +262,7 @@ def bag_table() -> None:
 
 
 def train_table() -> None:
-    tensor_train.table({"tt-step": tensor_train.Train(bags=_size(512, 4))})
+    tensor_train.table({"tt-step": tensor_train.Train(bags=_size(4096, 4))})
 
 
 _ALL_TABLES = {

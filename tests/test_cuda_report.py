@@ -39,6 +39,19 @@ class ReportTest(base.TestCase):
         self.assertRegex((folder / "log.txt").read_text(), "(?s)fails: failed\nwhy.*its name")
         self.assertTrue(script.run_stages("Title", plan[-1:], folder, 600))
 
+    def test_chosen_stages_run_in_order_and_share_all_of_the_time(self):
+        def plan(*names):
+            return script.stages(names, rehearse=False, cores=16)
+
+        everything = [stage.checks[-1].name for stage in plan(*script.STAGES)]
+        self.assertLess(everything.index("timings"), everything.index("peers"))
+        first, second = plan("graphs", "timings", "tests"), plan("peers", "sanitizers")
+        self.assertEqual([stage.checks[-1].name for stage in first + second], everything)
+        self.assertEqual([stage.share for stage in first], [5 / 9, 3 / 4, 1])
+        for tool in ("memcheck", "racecheck", "synccheck"):
+            commands = [c.command for c in second[1].checks if f"--tool={tool}" in c.command]
+            self.assertContainsSubset(script.SMALL_TESTS, sum(commands, ()))
+
     def test_a_check_is_interrupted_before_it_is_killed(self):
         process = mock.Mock()
         late = script.subprocess.TimeoutExpired("", 0)
