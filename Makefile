@@ -6,13 +6,17 @@ BUILD ?= build/editable
 EMULATOR ?= build/emulator
 PYTEST_FLAGS ?= --numprocesses auto --maxprocesses 4 --dist worksteal
 BENCHMARK_FLAGS ?=
+# For test-h100. The default jax is the one whose GPU compiler fuses slices unasked.
+H100_JAX ?= 0.11.2
+H100_VENV ?= build/h100-$(H100_JAX)
+H100_TESTS ?= tests/test_h100_*.py
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --config-settings build-dir=$(BUILD) --editable
 HAS_CUDA := $(BIN)/python -c 'import jsparse._native.libraries as l; l.find("cuda")' 2>/dev/null
 CXX_SOURCES := $(shell find csrc tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-cuda lint benchmarks clean
+.PHONY: demo test test-cuda test-h100 lint benchmarks clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/digits.py
@@ -31,6 +35,16 @@ test-cuda: $(VENV)/cuda-tools-installed
 	JSPARSE_RECORD=$(abspath $(EMULATOR))/recordings pytest $(PYTEST_FLAGS) --capture=sys -k emulator
 	pytest $(PYTEST_FLAGS) tests/test_cuda_*.py -k 'not emulator and not gpu'
 
+# Compiles programs for an H100 with XLA's GPU compiler, with no GPU. It uses the libraries of VENV.
+test-h100: $(VENV)/cuda-tools-installed $(H100_VENV)/installed
+	JAX_PLATFORMS=cpu PYTHONPATH=$(CURDIR) JSPARSE_LIBRARY_DIR=$(abspath $(BUILD))/lib \
+	  JSPARSE_REQUIRE_CUDA_PLUGIN=1 $(H100_VENV)/bin/pytest $(PYTEST_FLAGS) $(H100_TESTS)
+	# .ci/gpu.py builds against the headers of whichever jaxlib it finds.
+	PATH=$(abspath $(BIN)):$$PATH && cmake -S . -B $(H100_VENV)/handlers -G Ninja --log-level=WARNING \
+	  -DJSPARSE_CUDA=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O0 \
+	  -DPython_EXECUTABLE=$(abspath $(H100_VENV))/bin/python && \
+	  cmake --build $(H100_VENV)/handlers --target cpu_handlers cuda_handlers
+
 lint: $(VENV)/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -41,7 +55,7 @@ benchmarks: $(VENV)/installed $(VENV)/peers-installed
 	@$(BIN)/python -m benchmarks $(BENCHMARK_FLAGS)
 
 clean:
-	rm -rf $(VENV) $(BUILD) $(EMULATOR)
+	rm -rf $(VENV) $(BUILD) $(EMULATOR) build/h100-*
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -62,4 +76,15 @@ $(VENV)/cuda-tools-installed: $(VENV)/installed
 	command -v nvcc >/dev/null && $(HAS_CUDA) || \
 	  $(BIN)/pip install --quiet "$$(grep -o 'cuda-toolkit[^"]*' pyproject.toml)"
 	$(HAS_CUDA) || JSPARSE_CUDA=ON $(INSTALL) .
+	@touch $@
+
+# The plugin needs only ptxas and libdevice of NVIDIA's other packages. H100_JAX=newest takes its
+# latest release, and the jax of the same version.
+$(H100_VENV)/installed: | $(VENV)/installed
+	$$(.ci/newer-python $(VENV)) -m venv $(H100_VENV)
+	$(H100_VENV)/bin/pip install --quiet \
+	  jax-cuda13-plugin$(if $(filter newest,$(H100_JAX)),,==$(H100_JAX))
+	$(H100_VENV)/bin/pip install --quiet "$$(grep -o 'cuda-toolkit[^"]*' pyproject.toml)" \
+	  $$($(H100_VENV)/bin/pip freeze | sed -n 's/^jax-cuda13-plugin\(==.*\)/jax\1 jaxlib\1/p') \
+	  absl-py flatbuffers networkx optax pytest pytest-xdist scikit-learn
 	@touch $@
