@@ -21,25 +21,6 @@ DIM = 3
 TABLE = np.arange(40 * DIM, dtype=np.float32).reshape(40, DIM)
 ONES = np.ones((2, DIM), np.float32)
 
-# The child pushes while the parent holds the lock. The parent prints the row, then and later.
-FORKED = """
-import os, sys, time
-import numpy as np
-from jsparse.cache import ArrayStore
-
-store, (wait, go) = ArrayStore(sys.argv[1]), os.pipe()
-if os.fork() == 0:
-    os.read(wait, 1)
-    store.push("child", 1, np.array([0]), np.ones((1, 3), np.float32), np.array([1]))
-    os._exit(0)
-with store._locked():
-    os.write(go, b".")
-    time.sleep(0.3)
-    print(np.load(sys.argv[1])[0, 0])
-os.wait()
-print(store.read([0])[0, 0])
-"""
-
 # Row 39 counts the workers that are ready. They end with deltas pending, for the exit to flush.
 WORKER = """
 import sys
@@ -96,11 +77,6 @@ class ArrayStoreTest(base.TestCase):
             self.assertEqual(np.fromfile(versions, "<i8")[:4].tolist(), [0, 1, 1, 0])
         future.result()
         self.assert_equal(np.load(self.path)[1:3], TABLE[1:3] + 2)
-
-    def test_a_forked_process_does_not_share_its_parents_lock(self):
-        np.save(self.path, TABLE)
-        result = base.run_python("-c", FORKED, str(self.path))
-        self.assertEqual(result.stdout.split(), ["0.0", "1.0"], result.stderr)
 
     def test_ids_past_32_bits(self):
         table = np.lib.format.open_memmap(self.path, "w+", np.float32, (2**32 + 8, DIM))

@@ -3,15 +3,14 @@
 import contextlib
 import os
 import threading
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from jsparse.cache._store import ABSENT, Store, check_table
-
-_DTYPES = ("float32", "float64", "float16", "bfloat16")
+from jsparse.cache._forks import renew_in_child
+from jsparse.cache._mapped_file import MappedFile
+from jsparse.cache._store import ABSENT, Store, as_table
 
 
 class ArrayStore(Store):
@@ -36,26 +35,18 @@ class ArrayStore(Store):
                 array = np.lib.format.open_memmap(os.fspath(array), mode="r+")
             except ValueError as error:
                 raise ValueError(f"ArrayStore: cannot map {array} as .npy: {error}") from None
-        check_table("ArrayStore", array, _DTYPES)
+        array = as_table("ArrayStore", array)
         self.shape, self.dtype = array.shape, array.dtype.newbyteorder("=")
         self.writable = array.flags.writeable
         self._rows = np.asarray(array)
-        self._lock = threading.Lock()
         self._sequences: dict[str, int] = {}
-        self._file: _SharedFile | None = None
-        if not self.writable:
-            self._versions = np.broadcast_to(np.int64(0), len(array))
-        elif isinstance(array, np.memmap) and array.filename and array.mode != "c":
-            self._file = _SharedFile(array)
-            self._versions = self._file.versions
-        else:
-            self._versions = np.zeros(len(array), np.int64)
+        self._versions = _Versions(array)
 
     def pull(
         self, ids: np.ndarray, versions: np.ndarray, bound: int
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        with self._locked():
-            stored = self._versions[ids]
+        with self._locked() as all_versions:
+            stored = all_versions[ids]
             lag = stored - versions
             stale = np.flatnonzero((versions == ABSENT) | (lag > bound) | (lag < 0))
             return stale, self._rows[ids[stale]], stored[stale]
@@ -64,46 +55,45 @@ class ArrayStore(Store):
         self, worker: str, sequence: int, ids: np.ndarray, deltas: np.ndarray, counts: np.ndarray
     ) -> None:
         # NumPy can be set to raise on overflow, which would block this push for ever.
-        with self._locked(), np.errstate(all="ignore"):
+        with self._locked() as all_versions, np.errstate(all="ignore"):
             if sequence > self._sequences.get(worker, 0):
-                self._rows[ids] += deltas
-                self._versions[ids] += counts
+                # Everything is computed before anything is written, so a failure changes nothing.
+                rows, versions = self._rows[ids], all_versions[ids] + counts
+                rows += deltas
+                self._rows[ids], all_versions[ids] = rows, versions
                 self._sequences[worker] = sequence
 
     def sync(self) -> None:
-        if self._file:
-            self._file.table.flush()
+        if self._versions.file:
+            self._versions.file.table.flush()
+
+    def _era(self) -> object:
+        return self._versions.file and self._versions.file.era
+
+    def _locked(self) -> contextlib.AbstractContextManager[np.ndarray]:
+        return self._versions.locked()
+
+
+class _Versions:
+    """The rows' versions, and the lock that guards both them and the rows."""
+
+    def __init__(self, table: np.ndarray) -> None:
+        self._lock = threading.Lock()
+        self.file: MappedFile | None = None
+        if not table.flags.writeable:
+            self._in_memory = np.broadcast_to(np.int64(0), len(table))
+        elif isinstance(table, np.memmap) and table.filename and table.mode != "c":
+            self.file = MappedFile(table)
+        else:
+            self._in_memory = np.zeros(len(table), np.int64)
+        renew_in_child(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()  # the thread that held the old one is not in this process
+        if self.file:
+            self.file.close()
 
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        with self._lock, self._file.locked() if self._file else contextlib.nullcontext():
-            yield
-
-
-class _SharedFile:
-    """The versions of a mapped table, in a sparse file that is also its lock."""
-
-    def __init__(self, table: np.memmap) -> None:
-        self.table = table
-        self._path = f"{os.path.realpath(str(table.filename))}.versions"
-        self._open()
-        with self.locked():
-            if os.fstat(self._handle.fileno()).st_size < 8 * len(table):
-                self._handle.truncate(8 * len(table))
-        self.versions = np.asarray(np.memmap(self._handle, "<i8", "r+", shape=len(table)))
-
-    def _open(self) -> None:
-        self._process, self._handle = os.getpid(), open(self._path, "a+b")  # noqa: SIM115
-        weakref.finalize(self, self._handle.close).atexit = False  # caches flush at exit
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        import fcntl  # only POSIX has it
-
-        if self._process != os.getpid():  # a handle inherited by a fork holds its parent's lock too
-            self._open()
-        fcntl.flock(self._handle, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(self._handle, fcntl.LOCK_UN)
+    def locked(self) -> Iterator[np.ndarray]:
+        with self._lock, self.file.locked() if self.file else contextlib.nullcontext():
+            yield self.file.versions if self.file else self._in_memory

@@ -1,8 +1,8 @@
 """EmbeddingCache: checks each call, and queues it."""
 
-import weakref
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,16 @@ import numpy as np
 
 from jsparse import _checks, _settings
 from jsparse._primitives.products import accumulator_dtype
+from jsparse.cache._array_store import ArrayStore
+from jsparse.cache._deltas import Deltas
 from jsparse.cache._device_rows import DeviceRows
-from jsparse.cache._engine import Engine
+from jsparse.cache._engine import NOT_APPLIED, Engine
 from jsparse.cache._policy import MAX_TOUCHES, POLICIES, Policy
 from jsparse.cache._stats import CacheStats
-from jsparse.cache._store import Store, as_ids
-from jsparse.cache._worker import Worker
+from jsparse.cache._store import Store, as_concrete, as_ids, check_not_traced
+from jsparse.cache._worker import Worker, logger, wait_for_discarded_caches
+
+T = TypeVar("T")
 
 
 class EmbeddingCache:
@@ -61,8 +65,8 @@ class EmbeddingCache:
         op = "EmbeddingCache"
         if not isinstance(store, Store):
             raise TypeError(
-                f"{op}: store must be a Store, got {_checks.describe(store)}. Wrap an array in "
-                "ArrayStore."
+                f"{op}: store must be a Store, got {_checks.describe(store)}. Wrap an array or "
+                "a .npy file in ArrayStore, or open a table in Redis with RedisStore(client, name)."
             )
         capacity = min(_checks.as_size(op, "capacity", capacity), store.shape[0])
         if capacity >= _checks.INT32_MAX:
@@ -77,13 +81,13 @@ class EmbeddingCache:
         elif not isinstance(device, jax.Device):
             raise TypeError(f"{op}: device must be a jax.Device, got {_checks.describe(device)}.")
 
+        wait_for_discarded_caches()  # this one may be taking over from one of them
         self._store, dtype = store, jax.dtypes.canonicalize_dtype(store.dtype)
         self._delta_dtype = accumulator_dtype(dtype)
         rows = DeviceRows(capacity, store.shape[1], dtype, device)
         evictor = Policy(policy, capacity, pin_after)
         self._engine = Engine(store, capacity, rows, evictor, pull_bound, push_bound)
-        self._worker = Worker(last_job=self._engine.push_everything)
-        weakref.finalize(self, self._worker.stop).atexit = False
+        self._worker = Worker(self, last_job=self._engine.finish)
 
     @property
     def store(self) -> Store:
@@ -110,19 +114,20 @@ class EmbeddingCache:
     def update(self, ids: Any, deltas: Any) -> None:
         """Adds `deltas` to the rows of `ids`. Those of a repeated id add up.
 
-        If the store fails, this raises, but the deltas are kept: do not give them again.
+        If the store fails, this raises, but the deltas are kept: do not give them again. If the
+        device fails, none of them is applied. A note on the error says which happened.
 
         Args:
           ids: as for `lookup`. The deltas of padding are ignored.
           deltas: [*ids.shape, dim]. For gradient descent, minus the rate times the gradient.
         """
-        self._worker.call(self._engine.update, *self._change("update", "ids", ids, deltas))
+        self._call_with(self._engine.update, *self._change("update", "ids", ids, deltas))
 
     def push_pull(self, pull_ids: Any, push_ids: Any, deltas: Any) -> jax.Array:
         """`update(push_ids, deltas)` and then `lookup(pull_ids)`. Both are checked first."""
         pull_ids = self._ids("push_pull", "pull_ids", pull_ids)
         change = self._change("push_pull", "push_ids", push_ids, deltas)
-        return self._worker.call(self._engine.push_pull, pull_ids, *change)
+        return self._call_with(self._engine.push_pull, pull_ids, *change)
 
     def flush(self) -> None:
         """Sends every pending delta to the store. The rows stay cached."""
@@ -134,14 +139,13 @@ class EmbeddingCache:
 
     def update_async(self, ids: Any, deltas: Any) -> Future[None]:
         """Starts `update`."""
-        change = self._change("update", "ids", ids, deltas, copy=True)
-        return self._worker.submit(self._engine.update, *change)
+        return self._submit_with(self._engine.update, *self._change("update", "ids", ids, deltas))
 
     def push_pull_async(self, pull_ids: Any, push_ids: Any, deltas: Any) -> Future[jax.Array]:
         """Starts `push_pull`."""
         pull_ids = self._ids("push_pull", "pull_ids", pull_ids)
-        change = self._change("push_pull", "push_ids", push_ids, deltas, copy=True)
-        return self._worker.submit(self._engine.push_pull, pull_ids, *change)
+        change = self._change("push_pull", "push_ids", push_ids, deltas)
+        return self._submit_with(self._engine.push_pull, pull_ids, *change)
 
     def flush_async(self) -> Future[None]:
         """Starts `flush`."""
@@ -162,23 +166,31 @@ class EmbeddingCache:
     def _ids(self, op: str, name: str, ids: Any) -> np.ndarray:
         return as_ids(op, name, ids, self._store.shape[0])
 
-    def _change(
-        self, op: str, name: str, ids: Any, deltas: Any, copy: bool = False
-    ) -> tuple[np.ndarray, Any]:
-        """Checked ids and deltas. With `copy`, the caller may then change or donate its own."""
+    def _call_with(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Makes a call whose last argument is a `Deltas`."""
+        try:
+            return self._worker.call(function, *arguments)
+        except BaseException:
+            arguments[-1].detach()  # after Ctrl-C, the call goes on without its caller
+            raise
+
+    def _submit_with(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Starts a call whose last argument is a `Deltas`."""
+        arguments[-1].detach()
+        future = self._worker.submit(function, *arguments)
+        future.add_done_callback(_log_if_not_applied)
+        return future
+
+    def _change(self, op: str, name: str, ids: Any, deltas: Any) -> tuple[np.ndarray, Deltas]:
         if not self._store.writable:
+            fix = " Make it from a writable array, such as np.array(table), or a file's path."
             raise ValueError(
-                f"{op}: the store is read-only. Give it a writable array, such as np.array(table), "
-                "or a file mapped with mode 'r+'."
+                f"{op}: the store is read-only.{fix if isinstance(self._store, ArrayStore) else ''}"
             )
         ids = self._ids(op, name, ids)
+        check_not_traced(op, "deltas", deltas)
         if not isinstance(deltas, jax.Array):
-            deltas = _checks.as_host_or_traced(op, "deltas", deltas)
-        if _checks.is_traced(deltas):
-            raise TypeError(
-                f"{op}: deltas is traced, but a store is reached from the host. Return it from the "
-                f"jitted function, and then call {op}."
-            )
+            deltas = as_concrete(op, "deltas", deltas)
         if not any(jnp.issubdtype(deltas.dtype, kind) for kind in (jnp.floating, jnp.integer)):
             raise TypeError(f"{op}: deltas must be real numbers, got {_checks.describe(deltas)}.")
         if deltas.shape != (shape := (*ids.shape, self._store.shape[1])):
@@ -187,8 +199,15 @@ class EmbeddingCache:
                 f"{deltas.shape}."
             )
         if isinstance(deltas, np.ndarray):
-            return ids, deltas.astype(self._delta_dtype, copy=copy)
-        return ids, deltas.copy() if copy else deltas
+            deltas = deltas.astype(self._delta_dtype, copy=False)
+        return ids, Deltas(deltas)
+
+
+def _log_if_not_applied(future: Future) -> None:
+    """Programs rarely read the future of an update, and no later call would report this."""
+    error = None if future.cancelled() else future.exception()
+    if NOT_APPLIED in getattr(error, "__notes__", ()):
+        logger.error("EmbeddingCache could not apply an asynchronous update: %s", error)
 
 
 def _default_device() -> jax.Device:

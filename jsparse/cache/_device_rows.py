@@ -4,8 +4,10 @@ Lists whose length depends on the data are padded to a power of 2, so few progra
 In a list of slots, -1 means none.
 """
 
+import collections
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,7 +18,10 @@ from jsparse._primitives import bags
 from jsparse._primitives.products import accumulator_dtype
 from jsparse.cache._batch import Batch
 
-_SHORTEST_LIST = 256
+# Lists are padded to at least this many rows, unless those would hold more than this many numbers.
+_SHORTEST_LIST, _MOST_PADDING = 256, 2**18
+# After this many calls, a shape has lost about as much time to padding as a compilation takes.
+_CALLS_PER_COMPILATION = 100
 # XLA's CPU client uses a NumPy array in place if it is aligned to this many bytes.
 _ALIGNMENT = 64
 
@@ -26,80 +31,125 @@ class DeviceRows:
 
     Kept apart, the two are added just as the store adds them, so rounding never drives the cache
     and the store apart. The deltas of a half-precision table are float32.
+
+    A method that changes anything does so in its last step, so one that raises has changed nothing.
     """
 
     def __init__(self, capacity: int, dim: int, dtype: np.dtype, device: jax.Device) -> None:
         self._device, shape = device, (max(capacity, 1), dim)
         self._stored = jnp.zeros(shape, dtype, device=device)
         self._pending = jnp.zeros(shape, accumulator_dtype(dtype), device=device)
+        self._shortest = min(_SHORTEST_LIST, max(_MOST_PADDING // dim, 1))
+        self._lookups, self._updates = _Shapes(device), _Shapes(device)
 
     def write(self, slots: np.ndarray, rows: np.ndarray) -> jax.Array:
         """Puts in rows from the store, and returns them as they are on the device."""
-        placed = jax.device_put(_padded(rows, self._stored.dtype, 0), self._device)
-        self._stored = _write(self._stored, _indices(slots), placed)
+        placed = jax.device_put(self._padded(rows, self._stored.dtype, 0), self._device)
+        self._stored = _write(self._stored, self._indices(slots), placed)
         return placed
 
     def read(self, batch: Batch, slots: np.ndarray, has_pending: bool) -> jax.Array:
         """The rows of a batch whose distinct ids are in `slots`."""
         if not has_pending:
-            return _take(self._stored, batch.spread(slots))
-        rows = _values(self._stored, self._pending, _indices(slots), None, None)
-        return _take(rows, batch.spread(np.arange(len(slots))))
+            return self._gather(self._stored, batch.spread(slots))
+        rows = _values(self._stored, self._pending, self._indices(slots), None, None)
+        return self._gather(rows, batch.spread(np.arange(len(slots))))
 
     def read_with(
         self, batch: Batch, slots: np.ndarray, others: jax.Array, places: np.ndarray
     ) -> jax.Array:
         """Like `read`, but an id with no slot gets the row of `others` that `places` names."""
-        rows = _values(self._stored, self._pending, _indices(slots), others, _indices(places))
-        return _take(rows, batch.spread(np.arange(len(slots))))
+        lists = self._indices(slots), others, self._indices(places)
+        rows = _values(self._stored, self._pending, *lists)
+        return self._gather(rows, batch.spread(np.arange(len(slots))))
 
     def sum_by_id(self, batch: Batch, deltas: Any) -> jax.Array:
-        order = np.full(deltas.size // deltas.shape[-1], -1, np.int32)
+        dim = deltas.shape[-1]
+        if not self._updates.has_own_program(batch.shape):
+            deltas = self._padded(np.asarray(deltas).reshape(-1, dim), self._pending.dtype, 0)
+        order = np.full(deltas.size // dim, -1, np.int32)
         order[: len(batch.order)] = batch.order
-        ends = _padded(batch.starts[1:], np.int32, batch.starts[-1])
+        ends = self._padded(batch.starts[1:], np.int32, batch.starts[-1])
         deltas = jax.device_put(deltas, self._device)
         # Waited for, because `deltas` may share the caller's memory.
         return _sum(deltas, order, ends, self._pending.dtype).block_until_ready()
 
     def add_to_stored(self, slots: np.ndarray, sums: jax.Array) -> np.ndarray:
         """A faster `settle` of all the slots, for when they have nothing pending."""
-        self._stored = _add(self._stored, _indices(slots), sums)
-        return np.asarray(sums)[: len(slots)]
+        moved = np.asarray(sums)[: len(slots)]
+        self._stored = _add_in_place(self._stored, self._indices(slots), sums)
+        return moved
 
     def settle(self, slots: np.ndarray, due: np.ndarray, sums: Any = None) -> np.ndarray:
         """Adds `sums` to the pending deltas. Moves those `due` to the rows, and returns them."""
-        self._stored, self._pending, totals = _settle(
-            self._stored, self._pending, _indices(slots), _padded(due, bool, False), sums
+        indices, places = self._indices(slots), np.flatnonzero(due)
+        totals = _totals(self._pending, indices, sums)
+        moved = np.empty((0, totals.shape[1]), totals.dtype)
+        if len(places):
+            chosen = _take(totals, self._indices(places)) if len(places) < len(slots) else totals
+            moved = np.asarray(chosen)[: len(places)]
+        self._stored, self._pending = _settle(
+            self._stored, self._pending, indices, self._padded(due, bool, False), totals
         )
-        places = np.flatnonzero(due)
-        if len(places) == 0:
-            return np.empty((0, totals.shape[1]), totals.dtype)
-        if len(places) < len(slots):
-            totals = _take(totals, _indices(places))
-        return np.asarray(totals)[: len(places)]
+        return moved
+
+    def _gather(self, table: jax.Array, slots: np.ndarray) -> jax.Array:
+        if self._lookups.has_own_program(slots.shape):
+            return _take(table, slots)
+        # Cut to size by NumPy, since JAX would compile even a slice.
+        rows = np.asarray(_take(table, self._indices(slots.ravel())))[: slots.size]
+        return jax.device_put(rows.reshape(*slots.shape, table.shape[1]), self._device)
+
+    def _padded(self, array: np.ndarray, dtype: Any, fill: Any) -> np.ndarray:
+        shape = (1 << (max(len(array), self._shortest) - 1).bit_length(), *array.shape[1:])
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        result = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+        result[: len(array)], result[len(array) :] = array, fill
+        return result
+
+    def _indices(self, array: np.ndarray) -> np.ndarray:
+        return self._padded(array, np.int32, -1)
 
 
-def _padded(array: np.ndarray, dtype: Any, fill: Any) -> np.ndarray:
-    shape = (1 << (max(len(array), _SHORTEST_LIST) - 1).bit_length(), *array.shape[1:])
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    result = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
-    result[: len(array)], result[len(array) :] = array, fill
-    return result
+class _Shapes:
+    """Decides which shapes of ids are worth a program of their own. The others are padded.
+
+    Padding goes through NumPy, so it is only for the CPU, where that needs no transfer.
+    """
+
+    def __init__(self, device: jax.Device) -> None:
+        self._can_pad, self._total = device.platform == "cpu", 0
+        self._calls: collections.Counter[tuple[int, ...]] = collections.Counter()
+        self._compiled: set[tuple[int, ...]] = set()
+
+    def has_own_program(self, shape: tuple[int, ...]) -> bool:
+        """Counts a call. A shape earns a program by having had most of the calls, or very many."""
+        self._calls[shape] += 1
+        self._total += 1
+        if self._calls[shape] > min(self._total // 2, _CALLS_PER_COMPILATION):
+            self._compiled.add(shape)
+        return shape in self._compiled or not self._can_pad
 
 
-def _indices(array: np.ndarray) -> np.ndarray:
-    return _padded(array, np.int32, -1)
+def _in_place(function: Callable[..., Any], *donated: int) -> Callable[..., Any]:
+    """Jits a step that uses up its arrays, so no check may raise once it has run.
+
+    The checks for NaN and infinity would also read the whole cache, and blame rows not asked for.
+    """
+    jitted = jax.jit(function, donate_argnums=donated)
+
+    def run(*arguments: Any) -> Any:
+        with jax.debug_nans(False), jax.debug_infs(False):
+            return jitted(*arguments)
+
+    return run
 
 
 def _set(table: jax.Array, slots: jax.Array, rows: jax.Array) -> jax.Array:
     return table.at[slots].set(rows, mode="drop", wrap_negative_indices=False)
 
 
-_write = jax.jit(_set, donate_argnums=0)
-
-
-@functools.partial(jax.jit, donate_argnums=0)
 def _add(table: jax.Array, slots: jax.Array, deltas: jax.Array) -> jax.Array:
     if table.dtype == deltas.dtype:
         return table.at[slots].add(deltas, mode="drop", wrap_negative_indices=False)
@@ -128,10 +178,16 @@ def _sum(deltas: jax.Array, order: jax.Array, ends: jax.Array, dtype: np.dtype) 
     return bags.pool(deltas, order, jnp.pad(ends, (1, 0)))
 
 
-@functools.partial(jax.jit, donate_argnums=(0, 1))
-def _settle(
-    stored: jax.Array, pending: jax.Array, slots: jax.Array, due: jax.Array, sums: jax.Array | None
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    totals = bags.take(pending, slots) if sums is None else bags.take(pending, slots) + sums
+@jax.jit
+def _totals(pending: jax.Array, slots: jax.Array, sums: jax.Array | None) -> jax.Array:
+    return bags.take(pending, slots) if sums is None else bags.take(pending, slots) + sums
+
+
+def _move_due(
+    stored: jax.Array, pending: jax.Array, slots: jax.Array, due: jax.Array, totals: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     pending = _set(pending, slots, jnp.where(due[:, None], 0, totals))
-    return _add(stored, jnp.where(due, slots, -1), totals), pending, totals
+    return _add(stored, jnp.where(due, slots, -1), totals), pending
+
+
+_write, _add_in_place, _settle = _in_place(_set, 0), _in_place(_add, 0), _in_place(_move_due, 0, 1)

@@ -1,18 +1,26 @@
 """The cache's rules. One thread runs them, on arguments that have been checked."""
 
 import collections
+import contextlib
 import uuid
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 import numpy as np
 
 from jsparse.cache._batch import group
+from jsparse.cache._deltas import Deltas
 from jsparse.cache._device_rows import DeviceRows
 from jsparse.cache._directory import Directory
 from jsparse.cache._policy import Policy
 from jsparse.cache._stats import CacheStats
 from jsparse.cache._store import ABSENT, Store, parts
+
+_KEPT = (
+    "EmbeddingCache has kept the deltas that the store lacks, those of this call included, and "
+    "will try to send them again. Do not repeat an update."
+)
+NOT_APPLIED = "EmbeddingCache has applied no part of this update, so it may be given again."
 
 
 class Engine:
@@ -20,6 +28,9 @@ class Engine:
 
     A push stays in the outbox, unchanged, until the store has acknowledged it. Nothing is pulled
     while one waits there, so a pulled row holds all of this worker's deltas but its pending one.
+
+    The records on the host follow a change on the device at once, with nothing in between that can
+    fail. So the two agree after any error.
     """
 
     def __init__(
@@ -40,12 +51,13 @@ class Engine:
         self._pending = np.zeros(capacity + 1, np.int64)
         self._outbox: collections.deque[tuple[np.ndarray, ...]] = collections.deque()
         self._worker, self._acknowledged = uuid.uuid4().hex, 0
+        self._synced, self._era = 0, store._era()
 
     def lookup(self, ids: np.ndarray) -> jax.Array:
         self._send()
         batch = group(ids)
         slots = self._directory.find(batch.ids)
-        stale, rows, versions = self._store.pull(batch.ids, self._versions[slots], self._pull_bound)
+        stale, rows, versions = self._pull(batch.ids, slots)
 
         missing = np.flatnonzero(slots < 0)
         room = self._policy.admit(slots[slots >= 0], len(missing))
@@ -53,21 +65,23 @@ class Engine:
         if len(room) < len(missing):
             by_repeats = np.argsort(-batch.counts[missing], kind="stable")
             admitted = missing[np.sort(by_repeats[: len(room)])]
-        self.stats = self.stats._plus(
-            ids_looked_up=len(batch.order),
-            hits=len(slots) - len(missing),
-            misses=len(missing),
-            evictions=int(np.count_nonzero(self._directory.ids[room] >= 0)),
-            rows_pulled=len(stale),
-        )
+        evictions = int(np.count_nonzero(self._directory.ids[room] >= 0))
         self._settle(room[self._pending[room] > 0])
-        self._directory.assign(batch.ids[admitted], room)
         slots[admitted] = room
 
         if len(stale):
             targets = slots[stale]
-            self._versions[targets[targets >= 0]] = versions[targets >= 0]
-            pulled = self._rows.write(targets, rows)
+            held = np.flatnonzero(targets >= 0)
+            versions, pulled = versions[held], self._rows.write(targets, rows)
+            self._directory.assign(batch.ids[admitted], room)
+            self._versions[targets[held]] = versions
+        self.stats = self.stats._plus(
+            ids_looked_up=len(batch.order),
+            hits=len(slots) - len(missing),
+            misses=len(missing),
+            evictions=evictions,
+            rows_pulled=len(stale),
+        )
         if len(admitted) < len(missing):
             places = np.full(len(slots), -1)
             places[stale] = np.arange(len(stale))
@@ -77,44 +91,74 @@ class Engine:
         self._send()
         return result
 
-    def update(self, ids: np.ndarray, deltas: Any) -> None:
-        batch = group(ids)
-        if len(batch.ids):
-            slots = self._directory.find(batch.ids)
-            counts = self._pending[slots] + batch.counts
-            due = (slots < 0) | (counts > self._push_bound)
-            sums = self._rows.sum_by_id(batch, deltas)
-            if self._push_bound == 0:
-                totals = self._rows.add_to_stored(slots, sums)
-            else:
-                totals = self._rows.settle(slots, due, sums)
-            self._post(batch.ids[due], totals, counts[due])
-
-            held = np.flatnonzero(slots >= 0)
-            slots, counts, sent = slots[held], counts[held], (counts * due)[held]
-            self._pending[slots] = counts - sent
-            self._versions[slots] += sent
-            self._policy.touch(slots)
-            self.stats = self.stats._plus(ids_updated=len(batch.order))
+    def update(self, ids: np.ndarray, deltas: Deltas) -> None:
+        with _noting(NOT_APPLIED):
+            self._apply(ids, deltas)
         self._send()
 
-    def push_pull(self, pull_ids: np.ndarray, push_ids: np.ndarray, deltas: Any) -> jax.Array:
+    def push_pull(self, pull_ids: np.ndarray, push_ids: np.ndarray, deltas: Deltas) -> jax.Array:
         self.update(push_ids, deltas)
-        return self.lookup(pull_ids)
+        with _noting(_KEPT):
+            return self.lookup(pull_ids)
 
     def flush(self) -> None:
-        self.push_everything()
+        self._push_everything()
         self._store.sync()
+        self._synced = self._acknowledged
 
-    def push_everything(self) -> None:
+    def finish(self) -> None:
+        """Flushes if there is anything to flush, and holds back no later update."""
+        self._push_bound = 0
+        self._push_everything()
+        if self._synced < self._acknowledged:
+            self.flush()
+
+    def reset_stats(self) -> None:
+        self.stats = CacheStats()
+
+    def _pull(self, ids: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, ...]:
+        """As `Store.pull`. If the store has gone back in time, every cached row is stale."""
+        held = self._versions[slots]
+        stale, rows, versions = self._store.pull(ids, held, self._pull_bound)
+        if (era := self._store._era()) is self._era and (versions >= held[stale]).all():
+            return stale, rows, versions
+        self._versions.fill(ABSENT)
+        self._era = era
+        return self._store.pull(ids, self._versions[slots], self._pull_bound)
+
+    def _apply(self, ids: np.ndarray, deltas: Deltas) -> None:
+        batch = group(ids)
+        if len(batch.ids) == 0:
+            return
+        with deltas.used() as array:
+            sums = self._rows.sum_by_id(batch, array)
+        slots = self._directory.find(batch.ids)
+        counts = (earlier := self._pending[slots]) + batch.counts
+        due = (slots < 0) | (counts > self._push_bound)
+        if self._push_bound == 0 and not earlier.any():
+            totals = self._rows.add_to_stored(slots, sums)
+        else:
+            totals = self._rows.settle(slots, due, sums)
+        self._post(batch.ids[due], totals, counts[due])
+
+        held = np.flatnonzero(slots >= 0)
+        slots, counts, sent = slots[held], counts[held], (counts * due)[held]
+        self._pending[slots] = counts - sent
+        self._advance(slots, sent)
+        self._policy.touch(slots)
+        self.stats = self.stats._plus(ids_updated=len(batch.order))
+
+    def _push_everything(self) -> None:
         self._send()
         slots = np.flatnonzero(self._pending)
         for part in parts(len(slots), self._store.shape[1]):
             self._settle(slots[part])
             self._send()
 
-    def reset_stats(self) -> None:
-        self.stats = CacheStats()
+    def _advance(self, slots: np.ndarray, counts: np.ndarray) -> None:
+        """Counts this worker's own updates. A row that is known to be stale stays so."""
+        versions = self._versions[slots]
+        self._versions[slots] = np.where(versions == ABSENT, ABSENT, versions + counts)
 
     def _settle(self, slots: np.ndarray) -> None:
         """Moves the pending deltas of `slots` to the outbox."""
@@ -122,7 +166,7 @@ class Engine:
             counts = self._pending[slots]
             totals = self._rows.settle(slots, np.ones(len(slots), bool))
             self._post(self._directory.ids[slots], totals, counts)
-            self._versions[slots] += counts
+            self._advance(slots, counts)
             self._pending[slots] = 0
 
     def _post(self, ids: np.ndarray, deltas: np.ndarray, counts: np.ndarray) -> None:
@@ -131,14 +175,19 @@ class Engine:
     def _send(self) -> None:
         while self._outbox:
             ids, deltas, counts = self._outbox[0]
-            try:
+            with _noting(_KEPT):
                 self._store.push(self._worker, self._acknowledged + 1, ids, deltas, counts)
-            except Exception as error:
-                error.add_note(
-                    "EmbeddingCache has kept every delta that it was given, and its next call will "
-                    "send them. Do not repeat an update."
-                )
-                raise
             self._outbox.popleft()
             self._acknowledged += 1
             self.stats = self.stats._plus(rows_pushed=len(ids))
+
+
+@contextlib.contextmanager
+def _noting(note: str) -> Iterator[None]:
+    """Has any error say what became of the deltas."""
+    try:
+        yield
+    except BaseException as error:
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+        raise

@@ -8,7 +8,12 @@ would round it.
 
 FORMAT = 1
 
-DESCRIBE = "return redis.call('HMGET', KEYS[1], 'format', 'rows', 'dim', 'dtype', 'token')"
+# Returns the table's five fields, or else 1 if the key holds something else and 0 if it is free.
+DESCRIBE = """
+if redis.call('TYPE', KEYS[1]).ok ~= 'hash' then return redis.call('EXISTS', KEYS[1]) end
+local fields = redis.call('HMGET', KEYS[1], 'format', 'rows', 'dim', 'dtype', 'token')
+return tonumber(fields[1]) and fields[5] and fields or 1
+"""
 
 # ARGV: ids, rows, bytes per row. An upload that is abandoned expires.
 UPLOAD = """
@@ -27,19 +32,26 @@ if redis.call('EXISTS', KEYS[1]) == 1 then
   return redis.call('UNLINK', KEYS[2])
 end
 if redis.call('HLEN', KEYS[2]) ~= tonumber(ARGV[1]) then
-  return redis.error_reply('ERR rows were lost during the upload')
+  return redis.error_reply('ERR rows expired or were evicted during the upload')
 end
 redis.call('HSET', KEYS[2], unpack(ARGV, 2))
 redis.call('PERSIST', KEYS[2])
 redis.call('RENAME', KEYS[2], KEYS[1])
 """
 
-# ARGV starts with the token, the bytes per row, and the ids.
-_OPEN = """
+# What a pull or a push returns, having done nothing, if the table lacks a push that it once had.
+WENT_BACK = -1
+
+# ARGV starts with the token, the worker and number of such a push, the bytes per row, and the ids.
+_OPEN = f"""
 if redis.call('HGET', KEYS[1], 'token') ~= ARGV[1] then
   return redis.error_reply('ERR the table was deleted or replaced after it was opened')
 end
-local size, ids = tonumber(ARGV[2]), ARGV[3]
+local function has_push(worker, sequence)
+  return tonumber(sequence) <= tonumber(redis.call('HGET', KEYS[1], 'worker:' .. worker) or 0)
+end
+if not has_push(ARGV[2], ARGV[3]) then return {WENT_BACK} end
+local size, ids = tonumber(ARGV[4]), ARGV[5]
 local zeros = string.rep('\\0', 8 + size)
 local function fetch(i)
   local field = '#' .. ids:sub(8 * i + 1, 8 * i + 8)
@@ -51,7 +63,7 @@ end
 
 # Then: the caller's versions, and the bound. Returns, for each stale row, its position and record.
 PULL = f"""{_OPEN}
-local versions, bound, stale = ARGV[4], tonumber(ARGV[5]), {{}}
+local versions, bound, stale = ARGV[6], tonumber(ARGV[7]), {{}}
 for i = 0, #ids / 8 - 1 do
   local record, version = fetch(i)
   local held = struct.unpack('<i8', versions, 8 * i + 1)
@@ -66,8 +78,8 @@ return table.concat(stale)
 # Then: the counts, the deltas, struct's letter for the dtype, the worker and its sequence number.
 # Redis does not undo a script that fails, so nothing is written until everything is computed.
 PUSH = f"""{_OPEN}
-local counts, deltas, letter, worker = ARGV[4], ARGV[5], ARGV[6], 'worker:' .. ARGV[7]
-if tonumber(ARGV[8]) <= tonumber(redis.call('HGET', KEYS[1], worker) or 0) then return end
+local counts, deltas, letter, worker, sequence = unpack(ARGV, 6)
+if has_push(worker, sequence) then return end
 
 -- Lua's stack is small, so a long row is added in pieces.
 local width, pieces = struct.size(letter), {{}}
@@ -76,19 +88,19 @@ for start = 0, size - 1, 256 * width do
   pieces[#pieces + 1] = {{start, length, '<' .. letter:rep(length)}}
 end
 
-local fields, records = {{}}, {{}}
+local fields, records, new = {{}}, {{}}, {{}}
 for i = 0, #ids / 8 - 1 do
   local old, version, field = fetch(i)
-  local new = struct.pack('<i8', version + struct.unpack('<i8', counts, 8 * i + 1))
-  for _, piece in ipairs(pieces) do
+  new[1] = struct.pack('<i8', version + struct.unpack('<i8', counts, 8 * i + 1))
+  for p, piece in ipairs(pieces) do
     local start, length, format = unpack(piece)
     local row = {{struct.unpack(format, old, 9 + start)}}
     local delta = {{struct.unpack(format, deltas, size * i + start + 1)}}
     for j = 1, length do row[j] = row[j] + delta[j] end
-    new = new .. struct.pack(format, unpack(row, 1, length))
+    new[p + 1] = struct.pack(format, unpack(row, 1, length))
   end
-  fields[i + 1], records[i + 1] = field, new
+  fields[i + 1], records[i + 1] = field, table.concat(new)
 end
-redis.call('HSET', KEYS[1], worker, ARGV[8])
+redis.call('HSET', KEYS[1], 'worker:' .. worker, sequence)
 for i, field in ipairs(fields) do redis.call('HSET', KEYS[1], field, records[i]) end
 """

@@ -1,39 +1,40 @@
 """A table in Redis, which workers on several machines share."""
 
-import itertools
-import time
 import uuid
-import weakref
 from typing import Any, Self
 
 import numpy as np
 
 from jsparse import _checks, _settings
 from jsparse.cache import _redis_scripts as scripts
-from jsparse.cache._store import Store, StoreError, check_dtype, check_table, parts
+from jsparse.cache._redis_server import Server
+from jsparse.cache._store import Store, as_table, parts
 
 _DTYPES = ("float32", "float64")
-_TIMEOUT_SECONDS = 30
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 2.0
+_NO_PUSH = "", 0
 
 
 class RedisStore(Store):
     """Opens a table that `RedisStore.create` made. It needs jsparse's `redis` extra.
 
     Args:
-      client: a `redis.Redis`, or the URL of a server, such as "redis://host:6379/0".
+      client: a `redis.Redis`, or the URL of a server, such as "redis://host:6379/0". The store
+        makes its own connections, with the client's settings.
       name: the table's key.
       retries: how often to repeat a request whose connection fails or times out, with growing
-        pauses, before raising `StoreError`. A repeated push is applied once.
+        pauses, before raising `StoreError`. The client's own retries are not used. A repeated push
+        is applied once. Waiting for a server that is busy or loading uses up no retries.
     """
 
     def __init__(self, client: Any, name: str, *, retries: int = 3) -> None:
-        self._server = _Server("RedisStore", client, name, retries)
-        version, rows, dim, dtype, self._token = self._server.run(scripts.DESCRIBE)
-        if version is None:
+        self._server = Server("RedisStore", client, name, retries)
+        fields = _describe("RedisStore", self._server, name)
+        if fields is None:
             raise ValueError(
-                f"RedisStore: there is no table named {name!r}. Make it with RedisStore.create."
+                f"RedisStore: there is no table named {name!r}. Check the name and the database "
+                "number, or make it with RedisStore.create."
             )
+        version, rows, dim, dtype, self._token = fields
         if version != b"%d" % scripts.FORMAT:
             raise ValueError(
                 f"RedisStore: {name!r} is in format {version.decode(errors='replace')}, but this "
@@ -41,6 +42,7 @@ class RedisStore(Store):
             )
         self.shape, self.dtype = (int(rows), int(dim)), np.dtype(dtype.decode())
         self._row_bytes = self.shape[1] * self.dtype.itemsize
+        self._last_push = _NO_PUSH
 
     @classmethod
     def create(
@@ -71,33 +73,35 @@ class RedisStore(Store):
         if (table is None) == (shape is None):
             raise TypeError(f"{op}: give either a table of first values or a shape, and not both.")
         if table is not None:
-            check_table(op, table, (*_DTYPES, "float16", "bfloat16"))
+            table = as_table(op, table)
             shape, dtype = table.shape, table.dtype if dtype is None else dtype
         rows, dim = _checks.as_shape(op, "shape", shape, minimum=1)
         if rows > 2**63:
             raise ValueError(f"{op}: {rows} rows do not fit int64 ids. Use at most 2**63.")
         dtype = _settings.as_dtype(op, np.float32 if dtype is None else dtype).newbyteorder("=")
-        check_dtype(op, dtype, _DTYPES)
+        if dtype.name not in _DTYPES:
+            raise TypeError(
+                f"{op}: a table in Redis is {' or '.join(_DTYPES)}, got {dtype}. Pass one of those "
+                "as dtype."
+            )
 
-        server, token = _Server(op, client, name, retries), uuid.uuid4().hex
-        if server.run(scripts.DESCRIBE)[0] is None:
+        server, token = Server(op, client, name, retries), uuid.uuid4().hex
+        if _describe(op, server, name) is None:
             upload, uploaded = f"{name}:upload:{token}", 0 if table is None else rows
             for part in parts(uploaded, dim):
                 ids, values = _packed(np.arange(part.start, part.stop)), _packed(table[part], dtype)
                 server.run(scripts.UPLOAD, ids, values, dim * dtype.itemsize, keys=[upload])
             header = "format", scripts.FORMAT, "rows", rows, "dim", dim, "dtype", dtype.name
             server.run(scripts.PUBLISH, uploaded, *header, "token", token, keys=[name, upload])
-            if server.run(scripts.DESCRIBE)[0] is None:
-                raise ValueError(f"{op}: the key {name!r} holds other data. Choose another name.")
 
         store = cls(client, name, retries=retries)
-        if store._token != token.encode() and not exist_ok:
-            raise ValueError(f"{op}: {name!r} exists. To open it as it is, pass exist_ok=True.")
         if (store.shape, store.dtype) != ((rows, dim), dtype):
             raise ValueError(
                 f"{op}: {name!r} exists as {_checks.describe(store)}, not {dtype}[{rows}, {dim}]. "
-                "Choose another name."
+                "Choose another name, or open it as it is with RedisStore(client, name)."
             )
+        if store._token != token.encode() and not exist_ok:
+            raise ValueError(f"{op}: {name!r} exists. To open it as it is, pass exist_ok=True.")
         return store
 
     def pull(
@@ -118,53 +122,27 @@ class RedisStore(Store):
     ) -> None:
         lists = _packed(counts), _packed(deltas, self.dtype)
         self._run(scripts.PUSH, ids, *lists, self.dtype.char, worker, sequence)
+        self._last_push = worker, sequence
+
+    def _era(self) -> object:
+        return self._server.era
 
     def _run(self, script: str, ids: np.ndarray, *arguments: Any) -> Any:
-        return self._server.run(script, self._token, self._row_bytes, _packed(ids), *arguments)
+        arguments = self._row_bytes, _packed(ids), *arguments
+        reply = self._server.run(script, self._token, *self._last_push, *arguments)
+        if reply == scripts.WENT_BACK:  # as after RESTORE, which breaks no connection
+            self._server.era, self._last_push = object(), _NO_PUSH
+            reply = self._server.run(script, self._token, *_NO_PUSH, *arguments)
+        return reply
+
+
+def _describe(op: str, server: Server, name: str) -> list[bytes] | None:
+    """The table's fields, or None if its key is free."""
+    reply = server.run(scripts.DESCRIBE)
+    if reply == 1:
+        raise ValueError(f"{op}: the key {name!r} holds other data. Choose another name.")
+    return reply or None
 
 
 def _packed(array: np.ndarray, dtype: Any = np.int64) -> bytes:
     return np.asarray(array, np.dtype(dtype).newbyteorder("<")).tobytes()
-
-
-class _Server:
-    """Runs scripts on one table, and retries them."""
-
-    def __init__(self, op: str, client: Any, name: str, retries: int) -> None:
-        try:
-            import redis
-        except ImportError as error:
-            raise ImportError(f"{op} needs redis-py. Run `pip install redis`.") from error
-        if not isinstance(name, str):
-            raise TypeError(f"{op}: name must be a string, got {_checks.describe(name)}.")
-        self._name, self._retries = name, _checks.as_size(op, "retries", retries)
-        self._errors = redis.exceptions
-        if isinstance(client, str):
-            # Options in the URL win. Without timeouts, a silent server would hang the caller.
-            try:
-                client = redis.Redis.from_url(
-                    client, socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS
-                )
-            except ValueError as error:
-                raise ValueError(f"{op}: client is not a Redis URL: {error}") from None
-            weakref.finalize(self, client.close).atexit = False  # caches flush at exit
-        elif not isinstance(client, redis.Redis):
-            raise TypeError(
-                f"{op}: client must be a redis.Redis or a URL, got {_checks.describe(client)}."
-            )
-        self._client = client
-
-    def run(self, script: str, *arguments: Any, keys: list[str] | None = None) -> Any:
-        keys, errors = keys or [self._name], self._errors
-        for attempt in itertools.count():
-            try:
-                # Replies are binary, even to a client that is set to decode them.
-                return self._client.execute_command(
-                    "EVAL", script, len(keys), *keys, *arguments, NEVER_DECODE=True
-                )
-            except (errors.ConnectionError, errors.TimeoutError) as error:
-                if attempt == self._retries:
-                    raise StoreError(f"Cannot reach Redis for {self._name!r}: {error}") from error
-            except errors.RedisError as error:
-                raise StoreError(f"Redis refused a request for {self._name!r}: {error}") from error
-            time.sleep(min(_FIRST_PAUSE_SECONDS * 2 ** min(attempt, 10), _LONGEST_PAUSE_SECONDS))

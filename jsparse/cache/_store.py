@@ -1,16 +1,20 @@
 """What a cache needs of the place where its table lives."""
 
 import abc
+import os
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jsparse import _checks
+from jsparse.cache._worker import wait_for_discarded_caches
 
 # The version of a row that the caller does not hold.
 ABSENT = -1
 # One request carries at most this many numbers, so that it does not hold a server up for long.
 _ELEMENTS_AT_ONCE = 2**22
+_TABLE_DTYPES = ("float32", "float64", "float16", "bfloat16")
 
 
 class StoreError(ConnectionError):
@@ -36,9 +40,10 @@ class Store(abc.ABC):
     def read(self, ids: Any) -> np.ndarray:
         """A copy of the stored rows, [*ids.shape, dim], with zeros for the id -1.
 
-        It lacks the deltas that caches have yet to push.
+        It lacks the deltas that live caches have yet to push.
         """
         ids = as_ids("read", "ids", ids, self.shape[0])
+        wait_for_discarded_caches()
         distinct, places = np.unique(ids[ids >= 0], return_inverse=True)
         rows = np.zeros((*ids.shape, self.shape[1]), self.dtype)
         rows[ids >= 0] = self.pull(distinct, np.full(len(distinct), ABSENT), 0)[1][places]
@@ -66,36 +71,69 @@ class Store(abc.ABC):
     def sync(self) -> None:  # noqa: B027
         """Writes out whatever the store buffers. A cache's `flush` ends with this."""
 
+    def _era(self) -> object:
+        """An object that is replaced when the table may have gone back to an earlier state.
+
+        Versions from different eras cannot be compared: the same count may stand for other updates.
+        """
+        return None
+
+
+def as_concrete(op: str, name: str, value: Any) -> np.ndarray:
+    array = _checks.as_host_or_traced(op, name, value)
+    check_not_traced(op, name, array)
+    return array
+
+
+def check_not_traced(op: str, name: str, array: Any) -> None:
+    if _checks.is_traced(array):
+        raise TypeError(
+            f"{op}: {name} is traced, but a store is reached from the host. Call {op} outside "
+            "jax.jit, jax.grad, jax.vmap and the like: pass the rows into such a function, and "
+            "return the deltas from it."
+        )
+
 
 def as_ids(op: str, name: str, value: Any, rows: int) -> np.ndarray:
     """An int64 copy of concrete ids, which never pass through JAX's 32 bits."""
-    ids = _checks.as_indices(op, name, value, ndim=None)
-    if not isinstance(ids, np.ndarray):
-        raise TypeError(
-            f"{op}: {name} is traced, but a store is reached from the host. Call {op} outside "
-            "jax.jit, and pass the rows in."
-        )
+    ids = as_concrete(op, name, value)
+    if ids.size and not jnp.issubdtype(ids.dtype, jnp.integer):  # [] is float64 to NumPy
+        fix = "Keep ids in a NumPy int64 array from the start, since floats round large ones."
+        if ids.dtype == bool:
+            fix = "For the rows that a mask selects, pass np.flatnonzero(mask)."
+        raise TypeError(f"{op}: {name} must be integers, got {_checks.describe(ids)}. {fix}")
     hint = "An id is a row of the table, or -1 for padding."
     _checks.check_range(op, name, np.atleast_1d(ids), rows, hint, low=-1)
-    return ids.astype(np.int64)
+    return ids.astype(np.int64) if ids.size else np.empty(ids.shape, np.int64)
 
 
-def check_table(op: str, table: Any, dtypes: tuple[str, ...]) -> None:
+def as_table(op: str, table: Any) -> Any:
+    """A matrix of floats that shares the memory of `table`."""
     if not isinstance(table, np.ndarray) or isinstance(table, np.ma.MaskedArray):
+        fix = "Convert it with np.array."
+        if isinstance(table, str | os.PathLike):
+            fix = "Map a .npy file with np.load(path, mmap_mode='r')."
+        else:
+            as_concrete(op, "the table", table)  # has the advice for what np.array would get wrong
         raise TypeError(
-            f"{op}: the table must be a plain NumPy array, got {type(table).__name__}. Convert it "
-            "with np.array."
+            f"{op}: the table must be a plain NumPy array, got {type(table).__name__}. {fix}"
         )
+    if table.dtype == np.dtype("V2"):  # .npy has no name for bfloat16, and records only its size
+        table = table.view(jnp.bfloat16)
     if table.ndim != 2 or table.size == 0:
         raise ValueError(
             f"{op}: the table must be [rows, dim] and not empty, got {_checks.describe(table)}."
         )
-    check_dtype(op, table.dtype, dtypes)
-
-
-def check_dtype(op: str, dtype: np.dtype, dtypes: tuple[str, ...]) -> None:
-    if dtype.name not in dtypes:
-        raise TypeError(f"{op}: the table must be {' or '.join(dtypes)}, got {dtype}. Cast it.")
+    if table.dtype.name not in _TABLE_DTYPES:
+        fix = ""
+        if table.dtype.kind == "c":
+            fix = " Store the real and imaginary parts as columns: np.hstack([t.real, t.imag])."
+        elif np.can_cast(table.dtype, np.float64, "same_kind"):
+            fix = " Cast it to one of those with astype."
+        raise TypeError(
+            f"{op}: the table must be {' or '.join(_TABLE_DTYPES)}, got {table.dtype}.{fix}"
+        )
+    return table
 
 
 def parts(rows: int, dim: int) -> list[slice]:

@@ -1,7 +1,10 @@
-"""The thread that runs a cache's calls, in order."""
+"""The thread that runs a cache's calls, in order, and sends its last deltas."""
 
 import atexit
+import contextlib
 import logging
+import multiprocessing.util
+import os
 import queue
 import threading
 import weakref
@@ -15,7 +18,9 @@ from jsparse._native.backends import current_backend, use_library
 
 T = TypeVar("T")
 
-_running: "weakref.WeakSet[Worker]" = weakref.WeakSet()
+logger = logging.getLogger("jsparse")
+
+_running: set["Worker"] = set()
 
 
 class Worker:
@@ -23,21 +28,34 @@ class Worker:
 
     A `ThreadPoolExecutor` would not do: it takes locks that a finalizer must not, and it accepts
     no work once the program starts to exit, which is when the last deltas have to be sent.
+
+    Args:
+      owner: the thread ends once this has been garbage collected.
+      last_job: runs when the thread or the process ends. It may run twice.
     """
 
-    def __init__(self, last_job: Callable[[], None]) -> None:
+    def __init__(self, owner: object, last_job: Callable[[], None]) -> None:
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._owner, self._last_job, self._process = weakref.ref(owner), last_job, os.getpid()
         # A `with jax.enable_x64()` block reaches only its own thread.
-        arguments = last_job, jax.dtypes.canonicalize_dtype(float).itemsize == 8
-        self._thread = threading.Thread(None, self._run, "jsparse.cache", arguments, daemon=True)
+        x64 = jax.dtypes.canonicalize_dtype(float).itemsize == 8
+        self._thread = threading.Thread(None, self._run, "jsparse.cache", [x64], daemon=True)
         self._thread.start()
         _running.add(self)
+        # A finalizer may run while its thread holds a lock that the last job needs, so it must not
+        # wait. Readers do, in `wait_for_discarded_caches`.
+        weakref.finalize(owner, self._stop).atexit = False
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        if self._process != os.getpid():
+            raise RuntimeError(
+                "EmbeddingCache: this cache belongs to another process, from which this one was "
+                "forked. Make one in each process."
+            )
         if not self._thread.is_alive():
             raise RuntimeError(
-                "EmbeddingCache: this cache belongs to another process, or has been shut down. "
-                "Make one in each process."
+                "EmbeddingCache: Python is exiting, so this cache has been flushed and shut down. "
+                "An atexit handler can use it if it is registered after jsparse is imported."
             )
         future: Future[T] = Future()
         self._jobs.put((future, current_backend(), function, arguments))
@@ -46,32 +64,46 @@ class Worker:
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         if threading.current_thread() is self._thread:
             raise RuntimeError(
-                "EmbeddingCache: a future's callback would wait for itself in a blocking call. Use "
-                "the method whose name ends in _async."
+                "EmbeddingCache: a blocking call on the cache's own thread, as in a future's "
+                "callback, would wait for itself. Make the call from another thread, or use the "
+                "method's _async twin if it has one."
             )
         return self.submit(function, *arguments).result()
 
-    def stop(self) -> None:
-        """Ends the thread, after the jobs so far and the last job. It is safe in a finalizer."""
+    def _stop(self) -> None:
+        """Ends the thread, after the jobs so far and the last job."""
         self._jobs.put(None)
 
-    def _run(self, last_job: Callable[[], None], x64: bool) -> None:
+    def _stop_and_wait(self) -> None:
+        self._stop()
+        self._thread.join()
+
+    def _run(self, x64: bool) -> None:
         with jax.enable_x64(x64):
             while job := self._jobs.get():
-                _complete(*job)
+                # A future lets SystemExit out of its callbacks, which must not end this thread.
+                with contextlib.suppress(BaseException):
+                    _complete(*job)
                 del job  # its arrays should not outlive it
-            try:
-                last_job()
-            except Exception as error:
-                logging.getLogger("jsparse").error(
-                    "An EmbeddingCache was discarded with deltas that are now lost: %s", error
-                )
+            self._finish()
+        _running.discard(self)
+
+    def _finish(self) -> None:
+        try:
+            # No later call could try again, so JAX's debugging checks must not stop this one.
+            with jax.transfer_guard("allow"), jax.debug_nans(False), jax.debug_infs(False):
+                self._last_job()
+        except BaseException as error:
+            logger.error("An EmbeddingCache has ended with deltas that may be lost: %s", error)
 
 
 def _complete(future: Future, backend: Any, function: Callable[..., Any], arguments: Any) -> None:
     if future.set_running_or_notify_cancel():
         try:
-            with use_library(backend):
+            # JAX forgets these global settings once a thread leaves a block that turns them off,
+            # unless an outer block repeats them.
+            nans, infs = jax.debug_nans.value, jax.debug_infs.value
+            with use_library(backend), jax.debug_nans(nans), jax.debug_infs(infs):
                 result = function(*arguments)
         except BaseException as error:
             future.set_exception(error)
@@ -79,9 +111,42 @@ def _complete(future: Future, backend: Any, function: Callable[..., Any], argume
             future.set_result(result)
 
 
+def _workers() -> list[Worker]:
+    """Those of this process. The deltas that a fork inherits are its parent's to send."""
+    return [worker for worker in _running.copy() if worker._process == os.getpid()]
+
+
+def wait_for_discarded_caches() -> None:
+    """Returns once the caches that have been garbage collected have sent their deltas."""
+    workers = _workers()
+    # On a cache's thread, this could wait for itself, or for a cache that waits for it.
+    if all(worker._thread is not threading.current_thread() for worker in workers):
+        for worker in workers:
+            if worker._owner() is None:
+                worker._stop_and_wait()
+
+
 # Registered after JAX's own handler, so it runs while JAX still works.
 @atexit.register
 def _stop_all() -> None:
-    for worker in list(_running):
-        worker.stop()
-        worker._thread.join()
+    for worker in _workers():
+        worker._stop_and_wait()
+
+
+def _finish_all() -> None:
+    """Leaves the caches running, because `multiprocessing` has yet to wait for other threads."""
+    for worker in _workers():
+        if (_kept_alive := worker._owner()) is not None:
+            worker.call(worker._finish)
+    wait_for_discarded_caches()
+
+
+def _finish_with_the_process(_: object = None) -> None:
+    """A forked worker of `multiprocessing` runs these finalizers, but no `atexit` handlers."""
+    # The priority puts this before the closing of queues and managers, which a store may use.
+    multiprocessing.util.Finalize(None, _finish_all, exitpriority=100)
+
+
+_finish_with_the_process()
+# A new worker drops the finalizers that it inherits.
+multiprocessing.util.register_after_fork(Worker, _finish_with_the_process)

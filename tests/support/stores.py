@@ -56,15 +56,16 @@ class Proxy(contextlib.AbstractContextManager):
 
     Attributes:
       faults: what happens to the next pushes. "request" cuts one off half way, and "reply" lets
-        the server apply it and then hangs up.
+        the server apply it and then hangs up. Bytes are sent back in the server's place.
       requests: the number of scripts that it has seen.
     """
 
     def __init__(self, server):
         self.faults, self.requests = [], 0
-        self._port, self._is_open = server.port, True
+        self._target, self._is_open = server.port, True
         self._listener = socket.create_server((HOST, 0))
-        self.url = f"redis://{HOST}:{self._listener.getsockname()[1]}"
+        self.port = self._listener.getsockname()[1]
+        self.url = f"redis://{HOST}:{self.port}"
         self._thread = threading.Thread(target=self._serve)
         self._thread.start()
 
@@ -78,7 +79,7 @@ class Proxy(contextlib.AbstractContextManager):
         while self._readable(self._listener):
             with (
                 self._listener.accept()[0] as client,
-                socket.create_connection((HOST, self._port)) as server,
+                socket.create_connection((HOST, self._target)) as server,
                 contextlib.suppress(ConnectionError),
             ):
                 self._forward(client, server)
@@ -90,8 +91,12 @@ class Proxy(contextlib.AbstractContextManager):
                 return
             if source is client:
                 self.requests += data.count(b"\r\nEVAL\r\n")
-                if b"worker:" in data and self.faults:
+                if b"HSET" in data and self.faults:
                     fault = self.faults.pop(0)
+                if isinstance(fault, bytes):
+                    client.sendall(fault)
+                    fault = None
+                    continue
                 if fault == "request":
                     server.sendall(data[: len(data) // 2])
                     return
