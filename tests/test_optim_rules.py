@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from absl.testing import parameterized
 
-from jsparse import RowSparse, optim
+from jsparse import CSR, RowSparse, optim
 
 from support import base, tables
 from support.matrices import normal
@@ -105,6 +105,18 @@ class RuleTest(base.TestCase):
         )
         self.assert_close(new.update, np.array([-2]))
 
+    def test_a_halflife_of_minus_one_is_no_counter(self):
+        state = optim.adagrad(0.1, counter_halflife=-1).init(TABLE)
+        self.assertEqual((state.row_count, state.last_seen), (None, None))
+        arguments = *np.float32([[4], [5], [0]]), 3
+        for update, count in (
+            (optim.adagrad_update, None),
+            (optim.adagrad_update, 8),
+            (jax.jit(optim.adagrad_update), 8),
+        ):
+            new = update(*arguments, weight_decay=0.5, counter_halflife=-1, count=count)
+            self.assert_close(new.update, np.array([-2]))
+
     @parameterized.product(row_wise=FLAG, sparse=FLAG)
     def test_bare_adagrad(self, row_wise, sparse):
         old, count = np.abs(normal(11, 1 if row_wise else 5)), np.float32(np.arange(11) % 3)
@@ -132,6 +144,60 @@ class RuleTest(base.TestCase):
             table, old, grad, 2.5, weight_decay=0.5, counter_halflife=4, count=2
         )
         self.assert_equal([new.param.ravel(), new.accumulator], [[1, 0, 4], [9, 25, 9]])
+
+
+class StrictPromotionTest(base.TestCase):
+    """Strict promotion is about the user's arithmetic. Leaves and settings may mix dtypes."""
+
+    def setUp(self):
+        super().setUp()
+        self.enterContext(jax.enable_x64())
+        self.enterContext(jax.numpy_dtype_promotion("strict"))
+
+    def test_norm_and_clipping(self):
+        grads = {
+            "half": np.float16([1]),
+            "double": np.float64([2]),
+            "matrix": CSR.from_dense(np.float32([[2]])).dynamic(2),
+            "rows": RowSparse([1, 1], np.int32([[1], [3]]), weights=np.float16([1, 1])),
+            "steps": np.int32([7]),
+        }
+
+        @jax.jit
+        def run(grads, max_norm):
+            clipped = optim.clip_by_global_norm(grads, max_norm)
+            return optim.global_norm(grads), clipped["half"], clipped["rows"].to_dense(2)
+
+        expected = 5, np.array([0.4]), np.array([[0], [1.6]])
+        self.assert_close(run(grads, np.int32(2)), expected, 1e-3)
+
+    @parameterized.parameters(
+        ("adagrad", {"counter_halflife": np.int32(2), "initial_accumulator": np.float64(0.5)}),
+        ("sgd", {"momentum": np.float16(0.5)}),
+        ("adam", {"b1": np.float16(0.5), "b2": np.float32(0.75)}),
+    )
+    def test_steps(self, name, options):
+        options = {**options, "weight_decay": np.float64(0.25)}
+        table = np.float32(TABLE.astype(jnp.bfloat16))
+        params = [table.astype(jnp.bfloat16), np.float64(table), CSR.from_dense(table).dynamic(56)]
+        grads = [RowSparse(np.arange(11), table), table, params[2]]
+
+        @jax.jit
+        def run(rate, options):
+            opt = getattr(optim, name)(rate, **options)
+            new, _ = opt.step(params, grads, opt.init(params), jax.random.key(0))
+            return new[0], new[1], new[2].to_dense()
+
+        trainer = tables.Trainer(name, 0.5, table, **{k: float(v) for k, v in options.items()})
+        trainer.step(dict(enumerate(np.float64(table))))
+        self.assert_close(run(np.float32(0.5), options), [trainer.table] * 3, 2**-7)
+
+    def test_bare_rule(self):
+        """Row 1 has g = 2 + 0.5 * 4 / 2 * 2 = 4, and so h = 25."""
+        table, grad = jnp.bfloat16([[1], [2]]), RowSparse([1], np.float64([[2]]))
+        options = {"weight_decay": np.float16(0.5), "counter_halflife": np.int32(4), "count": 2}
+        new = jax.jit(optim.adagrad_update)(table, np.float32([9, 9]), grad, 2.5, **options)
+        self.assert_equal(new.param, [[1], [0]])
 
 
 class RoundingTest(base.TestCase):
@@ -184,7 +250,7 @@ class RoundingTest(base.TestCase):
         self.assert_equal(jax.jit(jax.grad(total))(TABLE[:2]), np.full((2, 5), -0.5))
 
 
-OPT, GRAD = optim.adagrad(0.1), RowSparse([0], TABLE[:1])
+OPT, GRAD, MATRIX = optim.adagrad(0.1), RowSparse([0], TABLE[:1]), CSR.from_dense(TABLE)
 
 
 def step(params=TABLE, grad=GRAD, state=None, key=None):
@@ -197,14 +263,12 @@ class ErrorTest(base.TestCase):
         ("learning_rate must be a real scalar", lambda: optim.sgd([0.1, 0.2])),
         ("eps must be at least 0, got nan", lambda: optim.adam(0.1, eps=np.nan)),
         (r"b2 must be in \[0, 1\)", lambda: optim.adam(0.1, b2=1)),
-        ("counter_halflife must be positive", lambda: optim.adagrad(0.1, counter_halflife=-1)),
+        ("counter_halflife must be positive", lambda: optim.adagrad(0.1, counter_halflife=0)),
         ("state_dtype must be", lambda: optim.adam(0.1, state_dtype=jnp.int8)),
         ("max_norm must be positive", lambda: optim.clip_by_global_norm(TABLE, 0)),
-        ("has rows of 5, but", lambda: step(grad=RowSparse([0], TABLE[:1, :2]))),
+        (r"has rows of shape \(5,\), but", lambda: step(grad=RowSparse([0], TABLE[:1, :2]))),
         (r"its gradient is float32\[1, 5\]", lambda: step(grad=TABLE[:1])),
-        (r"as \[rows, 1\]", lambda: step(TABLE[0], RowSparse([0], TABLE[0, :1]))),
         ("grads does not have the structure", lambda: step({"a": TABLE}, {"b": GRAD})),
-        ("The order is step", lambda: step(state=GRAD)),
         ("is a RowSparse, which is a gradient", lambda: step(GRAD)),
         ("is complex", lambda: step(TABLE * 1j)),
         (r"needs float32\[11, 5\] in state.acc", lambda: step(state=OPT.init(TABLE[:3]))),
@@ -221,11 +285,33 @@ class ErrorTest(base.TestCase):
         with self.assertRaisesRegex((TypeError, ValueError), message):
             function()
 
+    @parameterized.parameters(
+        (r"\(11, 5\), or RowSparse\(ids, values\) for .*", lambda: step(grad=TABLE[:2])),
+        (r"Pass a real array of shape \(11, 5\)", lambda: step(grad=TABLE.T)),
+        (r"Pass a real array of shape \(11, 5\)", lambda: step(grad=1j * TABLE)),
+        (r"Pass a real array of shape \(\)", lambda: step(TABLE[0, 0], GRAD)),
+        (r"Pass a real array of shape \(55,\)", lambda: step(MATRIX, GRAD)),
+        (r"\(55,\)\. jsparse.values_at reads .*", lambda: step(MATRIX, TABLE)),
+        (r"\(55,\), with the gradient of each slot .*", lambda: step(MATRIX, MATRIX.values[:2])),
+        (r"such as its \.values", lambda: step(MATRIX.values, MATRIX)),
+        (r"such as its \.to_dense\(\)", lambda: step(TABLE, MATRIX)),
+        (r"order is step\(params, grads, state\)", lambda: step(TABLE, OPT.init(TABLE), GRAD)),
+        ("init, .* restore a checkpoint", lambda: step(state=OPT.init(TABLE)._asdict())),
+        ("init, .* restore a checkpoint", lambda: step(state=optim.sgd(1.0).init(TABLE))),
+        ("pruning.remap_state", lambda: step(MATRIX, MATRIX, OPT.init(TABLE))),
+        ("from these parameters", lambda: step(state=OPT.init(TABLE[:3]))),
+        (r"its \.values .*step", lambda: optim.adagrad_update(MATRIX, TABLE, TABLE, 0.1)),
+        ("append the end of the last", lambda: RowSparse([0, 1], TABLE[:2], [0, 1])),
+    )
+    def test_advice_fits_the_mistake(self, ending, function):
+        with self.assertRaisesRegex((TypeError, ValueError), rf"{ending}\.$"):
+            function()
+
     def test_refused_call_leaves_the_table_usable(self):
         table = jnp.array(TABLE)
         with self.assertRaisesRegex(ValueError, r"adagrad: params: ids\[1\] is 11, outside"):
             step(table, RowSparse([0, 11], TABLE[:2]))
-        with self.assertRaisesRegex(ValueError, "has rows of 5"):
+        with self.assertRaisesRegex(ValueError, "has rows of shape"):
             jax.jit(step, donate_argnums=0)(table, RowSparse([0], TABLE[:1, :2]))
         step(table)  # nor does a step that succeeds change its input
         self.assert_equal(table, TABLE)

@@ -31,6 +31,12 @@ class RowSparse:
 
     `a + b`, `a - b`, `-a`, `a * scalar` and `a / scalar` work. A sum holds the ids of both terms.
 
+    A table may have any number of axes. With one value per id, or with `offsets`, `dim` below
+    stands for the shape of a row, and a flattened row is accepted in every form. Values shaped like
+    the ids are one number per id to an optimizer whose parameter is a vector. To code that cannot
+    see the parameter, such as `+` and `to_dense`, they are one row per bag: give that code
+    `values[..., None]`.
+
     Args:
       ids: integers of any shape; [n] with `offsets`.
       values: [*ids.shape, dim], one per id. Or one per bag: [bags, dim] with `offsets`, and
@@ -47,6 +53,8 @@ class RowSparse:
 
     # Makes NumPy leave `scalar * gradient` to us.
     __array_ufunc__ = None
+    # Set if clipping had to guess that the table is not a vector. It is not part of the pytree.
+    _clipped_as_bags = False
 
     def __init__(
         self, ids: Any, values: Any, offsets: Any = None, *, weights: Any = None, mode: str = "sum"
@@ -85,9 +93,11 @@ class RowSparse:
             )
         self._check("+")
         other._check("+")
-        if self.values.shape[-1] != other.values.shape[-1]:
+        if self._row_shape != other._row_shape:
             raise ValueError(
-                f"+: the rows differ in length: {self!r} and {other!r}. Add gradients of one table."
+                f"+: the rows differ in length or shape, {self._row_shape} in {self!r} and "
+                f"{other._row_shape} in {other!r}. Add gradients of one table, whose rows have one "
+                f"shape.{self._vector_hint() or other._vector_hint()}"
             )
         total = _concatenate(self, other)
         indices = self.ids, self.offsets, other.ids, other.offsets
@@ -131,7 +141,7 @@ class RowSparse:
         return self.tree_unflatten(self.mode, leaves)
 
     def _without_floats(self) -> Self:
-        values = np.zeros((*self.values.shape[:-1], 0), np.float32)
+        values = np.zeros((*self.values.shape[: self._leading_axes], 0), np.float32)
         return self.tree_unflatten("sum", (self.ids, values, self.offsets, None, None))
 
     def _check(self, op: str, rows: int | None = None) -> None:
@@ -150,10 +160,15 @@ class RowSparse:
                 raise TypeError(f"{op}: a RowSparse must be real, got {self!r}.")
         if self.offsets is not None:
             bag_count = self.offsets.shape[-1] - 1
-            fits = ids.ndim == 1 and shape[:-1] == (bag_count,)
-            needed = f"[{bag_count}, dim], one per bag. For a stack of gradients, use jax.vmap"
+            fits = ids.ndim == 1 and shape[:1] == (bag_count,)
+            needed = f"[{bag_count}, dim], one per bag"
+            if ids.ndim != 1:
+                needed += ". For a stack of gradients, use jax.vmap"
+            elif shape[:1] == (bag_count + 1,):
+                needed += ". If offsets has only the bags' starts, append the end of the last"
         else:
-            fits = len(shape) > 0 and shape[:-1] in (ids.shape, ids.shape[:-1])
+            leading = ids.shape if self._has_value_per_id() else ids.shape[:-1]
+            fits = len(shape) >= max(ids.ndim, 1) and shape[: len(leading)] == leading
             needed = "[*ids.shape, dim], one per id, or [*ids.shape[:-1], dim], one per bag"
         if not fits:
             raise ValueError(f"{op}: the values of {self!r} must be {needed}.")
@@ -163,6 +178,32 @@ class RowSparse:
     def _has_value_per_id(self) -> bool:
         return self.offsets is None and self.values.ndim > self.ids.ndim
 
+    @property
+    def _leading_axes(self) -> int:
+        """How many axes of the values count ids or bags."""
+        if self.offsets is not None:
+            return 1
+        return self.ids.ndim if self._has_value_per_id() else self.ids.ndim - 1
+
+    @property
+    def _row_shape(self) -> tuple[int, ...]:
+        return self.values.shape[self._leading_axes :]
+
+    def _may_be_of_vector(self) -> bool:
+        """Whether the values can be read both as a row per bag and as a number per id."""
+        is_like_ids = self.offsets is None and self.values.shape == self.ids.shape
+        return is_like_ids and self._row_shape != (1,)
+
+    def _vector_hint(self) -> str:
+        hint = " If the table is a vector, make each gradient with values[..., None]."
+        return hint if self._may_be_of_vector() else ""
+
+    def _for_table(self, shape: tuple[int, ...]) -> Self:
+        """This gradient, in a form that has one reading, given the shape of its table."""
+        if len(shape) == 1 and self._may_be_of_vector():
+            return self._with_values(self.values[..., None])
+        return self
+
     def _flat(self) -> tuple[Bags, jax.Array]:
         """The bags, and their values [bags, dim]. One value per id makes bags of one.
 
@@ -171,8 +212,8 @@ class RowSparse:
         ids = replicated(given_bags.as_int32(self.ids))
         ids = ids[..., None] if self._has_value_per_id() else ids
         offsets = None if self.offsets is None else given_bags.as_int32(self.offsets)
-        *leading, dim = self.values.shape
-        values = replicated(self.values).reshape(math.prod(leading), dim)
+        count = math.prod(self.values.shape[: self._leading_axes])
+        values = replicated(self.values).reshape(count, math.prod(self._row_shape))
         return given_bags.flatten(ids, offsets, replicated(self.weights)), values
 
     def _scaled(self, rows: int, dtype: Any) -> tuple[Bags, jax.Array]:
@@ -219,11 +260,13 @@ def _as_scalar(op: str, value: Any) -> jax.Array:
 @functools.partial(jax.jit, static_argnames="rows", inline=True)
 def _to_dense(gradient: RowSparse, rows: int) -> jax.Array:
     factors = [array for array in (gradient.values, gradient.weights) if array is not None]
-    dtype = jnp.result_type(*factors, float)
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(*factors, float)
     wide = accumulator_dtype(dtype)
     (ids, offsets, weights), values = gradient._scaled(rows, wide)
     weights = jnp.ones(len(ids), wide) if weights is None else weights
-    return bags.spread(values, ids, offsets, weights, rows).astype(dtype)
+    dense = bags.spread(values, ids, offsets, weights, rows).astype(dtype)
+    return dense.reshape(rows, *gradient._row_shape)
 
 
 @functools.partial(jax.jit, inline=True)
@@ -232,6 +275,7 @@ def _concatenate(*terms: RowSparse) -> RowSparse:
     (first, _), (second, _) = parts
     ids = jnp.concatenate([bags.in_bags(part.ids, part.offsets) for part, _ in parts])
     values = jnp.concatenate([values for _, values in parts])
+    values = values.reshape(len(values), *terms[0]._row_shape)
     weights = None
     if given := [part.weights for part, _ in parts if part.weights is not None]:
         dtype = jnp.result_type(*given)

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jsparse import _checks
+from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.row_sparse import RowSparse
 from jsparse._primitives import rule
 from jsparse._primitives.products import accumulator_dtype
 from jsparse._primitives.rule import Coefficients, Variables
-from jsparse._primitives.update_rows import RowGradient, plain_update, update_rows
+from jsparse._primitives.update_rows import RowGradient, plain_update
 from jsparse._settings import as_flag, as_key, as_number, as_schedule
 from jsparse.optim import _leaves
 from jsparse.optim._optimizer import Field, Optimizer, build, seed_for
@@ -26,16 +27,27 @@ class AdagradState(NamedTuple):
     last_seen: Any = None  # likewise
 
 
-def _coefficients(
-    op: str, eps: Any, decay: Any, weight_decay: Any, counter_halflife: Any
-) -> Coefficients:
-    halflife = 1.0 if counter_halflife is None else counter_halflife
+def _as_halflife(op: str, value: Any) -> Any:
+    """None if rows are not counted, which Caffe2 spells -1."""
+    if value is None:
+        return None
+    halflife = as_number(op, "counter_halflife", value, "finite")
+    if _checks.is_traced(halflife) or halflife > 0:
+        return halflife
+    if halflife != -1:
+        raise ValueError(
+            f"{op}: counter_halflife must be positive, or None or -1 for no counter, got {value}."
+        )
+    return None
+
+
+def _coefficients(op: str, eps: Any, decay: Any, weight_decay: Any, halflife: Any) -> Coefficients:
     return Coefficients(
         learning_rate=None,
         coupled_decay=as_number(op, "weight_decay", weight_decay, "at least 0"),
         second_decay=as_number(op, "decay", decay, "in [0, 1]"),
         eps=as_number(op, "eps", eps, "at least 0"),
-        halflife=as_number(op, "counter_halflife", halflife, "positive"),
+        halflife=1.0 if halflife is None else halflife,
     )
 
 
@@ -65,7 +77,8 @@ def adagrad(
       row_wise: keep one `h` per row, from the mean of `g**2`. For a sparse matrix, one per block.
       counter_halflife: lets rare rows catch up on the weight decay that they missed. Each row
         counts the steps that touch it, and the count halves in this many steps. A row with a
-        count then uses `weight_decay * counter_halflife / count`.
+        count then uses `weight_decay * counter_halflife / count`. None or -1 turns this off. A
+        traced value must be positive, since it cannot decide whether the state has counts.
       state_dtype: the dtype of `h`: float32, bfloat16 or float16. float64 parameters use their own.
 
     Example:
@@ -78,10 +91,11 @@ def adagrad(
     """
     op = "adagrad"
     rate = as_schedule(op, learning_rate)
-    fixed = _coefficients(op, eps, decay, weight_decay, counter_halflife)
+    halflife = _as_halflife(op, counter_halflife)
+    fixed = _coefficients(op, eps, decay, weight_decay, halflife)
     initial = as_number(op, "initial_accumulator", initial_accumulator, "at least 0")
     fields = [Field("accumulator", "second", as_flag(op, "row_wise", row_wise), initial)]
-    if counter_halflife is not None:
+    if halflife is not None:
         fields += [Field(name, name, per_row=True) for name in ("row_count", "last_seen")]
     return build(
         op, AdagradState, fields, lambda step: fixed._replace(learning_rate=rate(step)), state_dtype
@@ -116,7 +130,7 @@ def adagrad_update(
     To train a table, `adagrad(...).step` is several times faster.
 
     Args:
-      param: an array.
+      param: an array. For a `RowSparse` gradient, its first axis counts rows.
       accumulator: shaped like `param`, or [rows] for the row-wise rule.
       grad: an array shaped like `param`, or a `RowSparse`.
       learning_rate: a positive number.
@@ -124,7 +138,7 @@ def adagrad_update(
       decay: likewise.
       weight_decay: likewise.
       row_wise: which shape `accumulator` must have. By default, its shape decides.
-      counter_halflife: as for `adagrad`, but the caller keeps the counts.
+      counter_halflife: as for `adagrad`, but the caller keeps the counts. -1 ignores them.
       count: with `counter_halflife`, each row's count before this step: [rows], or one for all.
       key: a PRNG key for stochastic rounding, which must be a new one at each step.
 
@@ -136,7 +150,13 @@ def adagrad_update(
     op = "adagrad_update"
     where = f"{op}: param"
     rate = as_number(op, "learning_rate", learning_rate, "positive")
-    fixed = _coefficients(op, eps, decay, weight_decay, counter_halflife)
+    halflife = _as_halflife(op, counter_halflife)
+    fixed = _coefficients(op, eps, decay, weight_decay, halflife)
+    if isinstance(param, SparseMatrix):
+        raise TypeError(
+            f"{op}: param must be an array, got {param!r}. Pass its .values and their gradient, or "
+            "train the matrix with adagrad(...).step."
+        )
     param = _checks.as_array(op, "param", param)
     accumulator = _checks.as_array(op, "accumulator", accumulator)
     for name, array in (("param", param), ("accumulator", accumulator)):
@@ -148,9 +168,10 @@ def adagrad_update(
     if accumulator.shape not in shapes:
         raise ValueError(
             f"{op}: for a param of shape {param.shape}, the accumulator must have shape "
-            f"{' or '.join(map(str, shapes))}, got {accumulator.shape}."
+            f"{' or '.join(map(str, dict.fromkeys(shapes)))}, got {accumulator.shape}."
         )
-    if (count is None) != (counter_halflife is None):
+    is_off = halflife is None and counter_halflife is not None
+    if (count is None) != (halflife is None) and not is_off:
         raise ValueError(f"{op}: count and counter_halflife go together. Give both, or neither.")
     if count is not None:
         count = _checks.as_array(op, "count", count)
@@ -160,6 +181,8 @@ def adagrad_update(
                 f"{_checks.describe(count)}."
             )
         count = jnp.broadcast_to(count.astype(accumulator_dtype(param.dtype)), rows)
+        # A row without a count keeps its weight decay, so this also serves a traced -1.
+        count = None if halflife is None else jnp.where(halflife > 0, count, 0)
 
     old = Variables(param, second=accumulator, row_count=count)
     seed = seed_for(old, None if key is None else as_key(op, key), 0)
@@ -173,14 +196,27 @@ def _bare_update(old: Variables, grad: Any, coefficients: Coefficients, seed: An
         new, rate, update, _ = _leaves.dense_update(old, grad, coefficients, None, seed, axes=1)
         return AdagradUpdate(new.param, new.second, rate, update)
     by_row = grad._by_row(len(old.param), accumulator_dtype(old.param.dtype))
-    new, rate, update, decayed = plain_update(old, by_row, coefficients, None, seed)
+    flat, row = _leaves.flatten_rows(old), old.param.shape[1:]
+    if old.param.size == 0:
+        zeros = jnp.zeros((len(by_row.row_ids), flat.param.shape[1]), by_row.values.dtype)
+        nothing = _as_row_sparse(by_row.row_ids, zeros, row)
+        return AdagradUpdate(old.param, old.second, nothing, nothing)
+    new, rate, update, decayed = plain_update(flat, by_row, coefficients, None, seed)
+    new = _leaves.restore_rows(new, old)
     dtypes = old.param.dtype, old.second.dtype
-    if jnp.bfloat16 in dtypes and max(dtype.itemsize for dtype in dtypes) <= 4 and old.param.size:
+    if jnp.bfloat16 in dtypes and max(dtype.itemsize for dtype in dtypes) <= 4:
         # Depending on the rate makes XLA read the old rows first, rather than copy the arrays.
         decayed = jnp.where(jnp.isnan(rule.per_element(rate, decayed)), jnp.nan, decayed)
         new = _fused(old, by_row.row_ids, decayed, coefficients, seed)
-    parts = (RowSparse(by_row.row_ids, rule.per_element(part, update)) for part in (rate, update))
+    parts = (_as_row_sparse(by_row.row_ids, part, row) for part in (rate, update))
     return AdagradUpdate(new.param, new.second, *parts)
+
+
+def _as_row_sparse(row_ids: jax.Array, part: jax.Array, row: tuple[int, ...]) -> RowSparse:
+    """`part` has a flat row, or one number that broadcasts along the row, for each id."""
+    values = part.reshape(len(part), *(row if part.ndim == 2 else [1] * len(row)))
+    # Without offsets, a vector's values would be read as the row of a single bag.
+    return RowSparse(row_ids, values, None if row else jnp.arange(len(part) + 1, dtype=jnp.int32))
 
 
 def _fused(
@@ -190,4 +226,4 @@ def _fused(
     starts = jnp.arange(len(row_ids) + 1, dtype=jnp.int32)
     grad = RowGradient(row_ids, starts, starts[:-1], jnp.ones(len(row_ids), decayed.dtype), decayed)
     old, coefficients = old._replace(row_count=None), coefficients._replace(coupled_decay=0.0)
-    return update_rows(old, grad, coefficients, jnp.int32(0), seed)
+    return _leaves.fused_update(old, grad, coefficients, jnp.int32(0), seed)

@@ -61,17 +61,18 @@ def adam(
 
     def coefficients(taken: jax.Array) -> Coefficients:
         rate = schedule(taken)
-        return Coefficients(
-            learning_rate=rate,
-            decoupled_decay=rate * weight_decay,
-            first_decay=b1,
-            first_gain=1 - b1,
-            first_weight=_bias_correction(1 - b1, taken),
-            second_decay=b2,
-            second_gain=1 - b2,
-            second_weight=_bias_correction(1 - b2, taken),
-            eps=eps,
-        )
+        with jax.numpy_dtype_promotion("standard"):  # traced settings may have any dtypes
+            return Coefficients(
+                learning_rate=rate,
+                decoupled_decay=rate * weight_decay,
+                first_decay=b1,
+                first_gain=1 - b1,
+                first_weight=_bias_correction(1 - b1, taken),
+                second_decay=b2,
+                second_gain=1 - b2,
+                second_weight=_bias_correction(1 - b2, taken),
+                eps=eps,
+            )
 
     fields = [Field("first_moment", "first"), Field("second_moment", "second", row_wise)]
     return build(op, AdamState, fields, coefficients, state_dtype)

@@ -23,18 +23,22 @@ def global_norm(grads: Any, params: Any = None) -> jax.Array:
     Args:
       grads: a pytree of arrays, sparse matrices and `RowSparse` gradients.
       params: the parameters, of which only the shapes are used. Without them, a traced id past the
-        end of its table cannot be told from a row, and counts.
+        end of its table cannot be told from a row, and counts. They are also needed for a vector's
+        `RowSparse` whose values are shaped like its ids.
 
     Example:
       >>> twice = jsparse.RowSparse([7, 7], jnp.array([[1.0], [2.0]]))
       >>> print(jsparse.optim.global_norm({"table": twice, "bias": jnp.array([4.0])}))
       5.0
     """
-    return _norm("global_norm", grads, params)
+    with jax.numpy_dtype_promotion("standard"):  # the leaves of a tree may have any dtypes
+        return _norm("global_norm", grads, params)
 
 
 def clip_by_global_norm(grads: Any, max_norm: Any, params: Any = None) -> Any:
     """Scales all gradients alike, so that their `global_norm` is at most `max_norm`.
+
+    `grads` and `params` are as for `global_norm`.
 
     Example:
       >>> print(jsparse.optim.clip_by_global_norm(jnp.array([6.0, 8.0]), 5.0))
@@ -42,17 +46,21 @@ def clip_by_global_norm(grads: Any, max_norm: Any, params: Any = None) -> Any:
     """
     op = "clip_by_global_norm"
     max_norm = as_number(op, "max_norm", max_norm, "positive")
-    factor = max_norm / jnp.maximum(_norm(op, grads, params), max_norm)
 
-    def scale(leaf: Any) -> Any:
+    def scale(leaf: Any, factor: jax.Array) -> Any:
         if isinstance(leaf, RowSparse):
-            return leaf._with_values(_scaled(leaf.values, factor))
+            scaled = leaf._with_values(_scaled(leaf.values, factor))
+            if params is None and leaf._may_be_of_vector():
+                scaled._clipped_as_bags = True
+            return scaled
         if (array := _leaves.trainable(f"{op}: a gradient", leaf)) is None:
             return leaf
         array = _scaled(array, factor)
         return leaf._unchecked(array, leaf.pattern) if isinstance(leaf, SparseMatrix) else array
 
-    return jax.tree.map(scale, grads, is_leaf=_leaves.is_leaf)
+    with jax.numpy_dtype_promotion("standard"):
+        factor = max_norm / jnp.maximum(_norm(op, grads, params), max_norm)
+        return jax.tree.map(lambda leaf: scale(leaf, factor), grads, is_leaf=_leaves.is_leaf)
 
 
 def _scaled(array: jax.Array, factor: jax.Array) -> jax.Array:
@@ -82,12 +90,14 @@ def _norm(op: str, grads: Any, params: Any) -> jax.Array:
 
 def _sum_of_squares(op: str, leaf: Any, table: Any) -> Any:
     if isinstance(leaf, RowSparse):
-        if table is not None and getattr(table, "ndim", None) != 2:
+        if table is None:
+            leaf._check(op)
+            return _sum_of_row_squares(leaf, _checks.INT32_MAX - 1)
+        if not getattr(table, "ndim", 0):
             got = _checks.describe(table)
-            raise TypeError(f"{op}: params must have an array [rows, dim] for {leaf!r}, got {got}.")
-        rows = None if table is None else table.shape[0]
-        leaf._check(op, rows)
-        return _sum_of_row_squares(leaf, _checks.INT32_MAX - 1 if rows is None else rows)
+            raise TypeError(f"{op}: params must have an array with rows for {leaf!r}, got {got}.")
+        leaf._check(op, table.shape[0])
+        return _sum_of_row_squares(leaf._for_table(table.shape), table.shape[0])
     if (array := _leaves.trainable(f"{op}: a gradient", leaf)) is None:
         return 0
     # A gradient from `allow_int` has float0 for its indices, and zeros in its padding already.

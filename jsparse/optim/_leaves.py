@@ -13,10 +13,10 @@ from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.pattern import Pattern
 from jsparse._formats.row_sparse import RowSparse
 from jsparse._primitives import rounding, rule
-from jsparse._primitives.axes import out_sharding, specs_of
+from jsparse._primitives.axes import out_sharding, reshaped, specs_of, vary_together
 from jsparse._primitives.products import accumulator_dtype
 from jsparse._primitives.rule import Coefficients, Variables
-from jsparse._primitives.update_rows import update_rows
+from jsparse._primitives.update_rows import RowGradient, update_rows
 
 
 def is_leaf(node: Any) -> bool:
@@ -27,7 +27,10 @@ def trainable(where: str, leaf: Any) -> jax.Array | None:
     """The floats that a leaf holds, or None if it is of a kind that is never trained."""
     array = leaf.values if isinstance(leaf, SparseMatrix) else leaf
     if isinstance(array, RowSparse):
-        raise TypeError(f"{where} is a RowSparse, which is a gradient. Parameters come first.")
+        raise TypeError(
+            f"{where} is a RowSparse, which is a gradient. The calls are init(params) and "
+            "step(params, grads, state)."
+        )
     if not isinstance(array, float | complex) and not hasattr(array, "dtype"):
         return None
     dtype = getattr(array, "dtype", type(array))
@@ -56,30 +59,69 @@ def live_slots(matrix: SparseMatrix) -> jax.Array:
 def as_gradient(where: str, leaf: Any, param: jax.Array, grad: Any) -> jax.Array | RowSparse:
     """The gradient of `param`, the floats of `leaf`, if it fits them."""
     if isinstance(grad, RowSparse):
-        if isinstance(leaf, SparseMatrix) or param.ndim != 2:
-            got = repr(leaf) if isinstance(leaf, SparseMatrix) else _checks.describe(param)
-            raise TypeError(
-                f"{where} is {got}, but a RowSparse is the gradient of an array [rows, dim]. Hold "
-                "one number per row as [rows, 1]."
-            )
-        grad._check(where, len(param))
-        if grad.values.shape[-1] != param.shape[1]:
-            raise ValueError(f"{where} has rows of {param.shape[1]}, but its gradient is {grad!r}.")
-        return grad
+        return _as_row_gradient(where, leaf, param, grad)
     if isinstance(grad, SparseMatrix):
         if not isinstance(leaf, SparseMatrix) or not _may_share_pattern(leaf, grad):
             raise ValueError(
-                f"{where} is not on the pattern of its gradient, {grad!r}. Pass the gradient that "
-                "jax.grad gives for it."
+                f"{where} is not on the pattern of its gradient, {grad!r}. "
+                f"{_gradient_fix(leaf, param, grad)}"
             )
         grad = grad.values
     grad = _checks.as_array(where, "its gradient", grad)
     if grad.shape != param.shape or jnp.issubdtype(grad.dtype, jnp.complexfloating):
         raise ValueError(
             f"{where} holds {_checks.describe(param)}, but its gradient is "
-            f"{_checks.describe(grad)}. For the gradient of some rows, use RowSparse(ids, values)."
+            f"{_checks.describe(grad)}. {_gradient_fix(leaf, param, grad)}"
         )
     return grad
+
+
+def _as_row_gradient(where: str, leaf: Any, param: jax.Array, grad: RowSparse) -> RowSparse:
+    if isinstance(leaf, SparseMatrix) or param.ndim == 0:
+        got = repr(leaf) if isinstance(leaf, SparseMatrix) else _checks.describe(param)
+        raise TypeError(
+            f"{where} is {got}, but a RowSparse is the gradient of a dense array that has rows. "
+            f"{_gradient_fix(leaf, param, grad)}"
+        )
+    grad._check(where, len(param))
+    if param.ndim == 1 and grad._clipped_as_bags:
+        raise ValueError(
+            f"{where} is a vector, but clip_by_global_norm read its gradient as rows of "
+            f"{grad._row_shape[0]}. Pass params to clip_by_global_norm."
+        )
+    read, row = grad._for_table(param.shape), param.shape[1:]
+    if read._row_shape not in (row, (math.prod(row),)):
+        fix = "Give each id or bag a row of the parameter's shape."
+        if not row:
+            fix = "Give each id one number, as values[..., None] if you add gradients together."
+        raise ValueError(
+            f"{where} has rows of shape {row}, but those of its gradient, {grad!r}, have shape "
+            f"{grad._row_shape}. {fix}"
+        )
+    if any(specs_of(param)[2:]):  # flattening its rows would move the whole table between devices
+        raise ValueError(
+            f"{where} is sharded as {jax.typeof(param).sharding.spec}, but a RowSparse can update "
+            "only an array that is sharded along its first two axes. Reshard it and its state."
+        )
+    return read
+
+
+def _gradient_fix(leaf: Any, param: jax.Array, grad: Any) -> str:
+    """Advice for a gradient that does not fit `param`, the floats of `leaf`."""
+    general = f"Pass a real array of shape {param.shape}"
+    if isinstance(grad, RowSparse) or jnp.issubdtype(grad.dtype, jnp.complexfloating):
+        return f"{general}."
+    if isinstance(leaf, SparseMatrix):
+        if isinstance(grad, jax.Array) and grad.shape == leaf.shape:
+            return f"{general}. jsparse.values_at reads a dense gradient on the matrix's pattern."
+        return f"{general}, with the gradient of each slot of the matrix's own pattern."
+    if isinstance(grad, SparseMatrix):
+        shapes = {".values": grad.values.shape, ".to_dense()": grad.shape}
+        fits = [name for name, shape in shapes.items() if shape == param.shape]
+        return f"{general}, such as its {fits[0]}." if fits else f"{general}."
+    if grad.ndim == param.ndim and grad.shape[1:] == param.shape[1:]:
+        return f"{general}, or RowSparse(ids, values) for the gradient of some rows."
+    return f"{general}."
 
 
 def _may_share_pattern(first: SparseMatrix, second: SparseMatrix) -> bool:
@@ -106,6 +148,50 @@ def dense_update(
     return rule.apply(old, grad, coefficients, step, noise)
 
 
+def flatten_rows(variables: Variables) -> Variables:
+    """The parameter, and its state per element, as [rows, dim]."""
+    shape = variables.param.shape
+
+    def flatten(array: jax.Array | None) -> jax.Array | None:
+        if array is None or array.shape != shape or array.ndim == 2:
+            return array
+        return reshaped(array, (shape[0], math.prod(shape[1:])), specs_of(array)[:2])
+
+    return variables._replace(
+        **{name: flatten(getattr(variables, name)) for name in ("param", "first", "second")}
+    )
+
+
+def restore_rows(new: Variables, old: Variables) -> Variables:
+    """Undoes `flatten_rows(old)`."""
+
+    def restore(array: jax.Array, like: jax.Array) -> jax.Array:
+        return array if array.shape == like.shape else reshaped(array, like.shape, specs_of(like))
+
+    return jax.tree.map(restore, new, old)
+
+
+def fused_update(
+    old: Variables, grad: RowGradient, coefficients: Coefficients, step: Any, seed: Any
+) -> Variables:
+    """`update_rows` for a parameter with any number of axes."""
+
+    def run(flat: Variables) -> Variables:
+        return update_rows(flat, grad, coefficients, step, seed)
+
+    def run_apart(flat: Variables) -> Variables:
+        # XLA's CPU compiler copies each operand that a kernel overwrites, and later drops the copy
+        # unless it was fused with a reshape. A branch that is always taken keeps the two apart.
+        operands = jax.tree.leaves((flat, grad, coefficients, step, seed))
+        flat = jax.tree.map(lambda array: vary_together(array, *operands)[0], flat)
+        return jax.lax.cond(jax.lax.optimization_barrier(True), run, lambda same: same, flat)
+
+    if old.param.ndim == 2:
+        return run(old)
+    new = jax.lax.platform_dependent(flatten_rows(old), cpu=run_apart, default=run)
+    return restore_rows(new, old)
+
+
 # Jitted, so that an eager step is one dispatch per leaf.
 @functools.partial(jax.jit, static_argnames="axes", inline=True)
 def update(
@@ -123,7 +209,7 @@ def update(
         return old
     if isinstance(grad, RowSparse):
         by_row = grad._by_row(len(old.param), accumulator_dtype(old.param.dtype))
-        return update_rows(old, by_row, coefficients, step, seed)
+        return fused_update(old, by_row, coefficients, step, seed)
     if live is None:
         return dense_update(old, grad, coefficients, step, seed, axes).variables
 

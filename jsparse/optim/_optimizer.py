@@ -15,6 +15,8 @@ from jsparse._primitives.rule import Coefficients, Variables
 from jsparse._settings import as_key, named_dtype
 from jsparse.optim import _leaves
 
+_MAKE_STATE = "Make the state with this optimizer's init, from these parameters."
+
 
 class Optimizer(NamedTuple):
     """A pair of pure functions.
@@ -69,11 +71,11 @@ class _Method:
         return self.state_type(jnp.zeros((), jnp.int32), **trees)
 
     def step(self, params: Any, grads: Any, state: Any, key: Any = None) -> tuple[Any, Any]:
-        self._check_fields(state)
+        self._check_fields(state, others=(params, grads))
         leaves, structure = self._flatten(params)
-        grads = self._align(structure, grads, "grads")
+        grads = self._align(structure, grads, "grads", "Give each leaf a gradient, or None.")
         stored = [
-            self._align(structure, getattr(state, field.name), f"state.{field.name}")
+            self._align(structure, getattr(state, field.name), f"state.{field.name}", _MAKE_STATE)
             for field in self.fields
         ]
         taken = jnp.asarray(state.step, jnp.int32)
@@ -116,19 +118,23 @@ class _Method:
         named = [(f"{self.op}: params{jax.tree_util.keystr(path)}", leaf) for path, leaf in leaves]
         return named, structure
 
-    def _align(self, structure: Any, tree: Any, name: str) -> list[Any]:
+    def _align(self, structure: Any, tree: Any, name: str, fix: str) -> list[Any]:
         try:
             return structure.flatten_up_to(tree)
         except (TypeError, ValueError) as error:
             raise ValueError(
-                f"{self.op}: {name} does not have the structure of params, {structure}: {error}"
+                f"{self.op}: {name} does not have the structure of params, {structure}. {fix} "
+                f"JAX says: {error}"
             ) from None
 
-    def _check_fields(self, state: Any) -> None:
+    def _check_fields(self, state: Any, others: tuple[Any, ...]) -> None:
         if not isinstance(state, self.state_type):
+            fix = f"{_MAKE_STATE} That is also the target on which to restore a checkpoint."
+            if any(isinstance(other, self.state_type) for other in others):
+                fix = "The order is step(params, grads, state)."
             raise TypeError(
                 f"{self.op}: state must be the {self.state_type.__name__} that init gives, got "
-                f"{type(state).__name__}. The order is step(params, grads, state)."
+                f"{type(state).__name__}. {fix}"
             )
         for name in set(state._fields[1:]) - {field.name for field in self.fields}:
             if getattr(state, name) is not None:
@@ -150,9 +156,12 @@ class _Method:
         shape, dtypes = _shape(field, leaf, param), self._dtypes(field, param)
         if getattr(array, "shape", None) != shape or array.dtype not in dtypes:
             needed = _checks.describe(jax.ShapeDtypeStruct(shape, dtypes[0]))
+            fix = _MAKE_STATE
+            if isinstance(leaf, SparseMatrix):
+                fix += " After pruning, carry the old state over with pruning.remap_state."
             raise ValueError(
                 f"{where} needs {needed} in state.{field.name}, got {_checks.describe(array)}. "
-                "Make the state with this optimizer's init, from these parameters."
+                f"{fix}"
             )
         return array
 
