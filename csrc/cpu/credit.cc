@@ -3,6 +3,7 @@
 #include "core/credit.h"
 
 #include "cpu/device.h"
+#include "cpu/long_sums.h"
 #include "cpu/row_plan.h"
 #include "cpu/simd.h"
 
@@ -10,17 +11,24 @@ namespace jsparse {
 namespace {
 
 template <class A>
-void credit_entries(const Credit<A>& p, Range entries) {
+void credit_from_columns(const Credit<A>& p, Range entries, Range columns) {
   const Pattern pattern = p.pattern;
   std::fill_n(p.out + entries.begin, entries.size(), A{});
   const auto reaches = [&](int64_t row) { return pattern.start(row + 1) > entries.begin; };
   for (int64_t row = first_row(0, pattern.rows, reaches);
        row < pattern.rows && pattern.start(row) < entries.end; ++row) {
-    for (int64_t i = row * p.width; i < (row + 1) * p.width; ++i) {
+    for (int64_t i = row * p.width + columns.begin; i < row * p.width + columns.end; ++i) {
       const int32_t winner = p.winners[i];
       if (winner >= entries.begin && winner < entries.end) p.out[winner] += p.cotangent[i];
     }
   }
+}
+
+template <class A>
+void credit_entries(const Credit<A>& p, Range entries) {
+  if (!is_long_dense_sum<A>(p.width)) return credit_from_columns(p, entries, {0, p.width});
+  sum_in_pieces({0, p.width}, kTermsPerPiece, std::span(p.out + entries.begin, entries.size()),
+                [&](Range columns) { credit_from_columns(p, entries, columns); });
 }
 
 template <class A>
@@ -34,14 +42,15 @@ void add_won(int32_t slot, const int32_t* __restrict winners, const A* __restric
 }
 
 template <class A>
-void credit_dense(const Credit<A>& p, Range rows) {
+void credit_from_entries(const Credit<A>& p, Range rows, Range limits) {
   constexpr int64_t kEntriesAhead = 8, kMostPrefetched = 128;
   const Pattern pattern = p.pattern;
   const int64_t width = p.width, prefetched = std::min(width, kMostPrefetched);
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     A* sums = p.out + row * width;
     std::fill_n(sums, width, A{});
-    for (int64_t e = pattern.start(row), end = pattern.start(row + 1); e < end; ++e) {
+    const Range entries = Chunk{rows, limits, -1}.entries(pattern, row);
+    for (int64_t e = entries.begin; e < entries.end; ++e) {
       const int32_t ahead = pattern.indices[std::min(e + kEntriesAhead, pattern.capacity - 1)];
       if (pattern.has_column(ahead)) {
         prefetch<Cache::kL2>(p.winners + ahead * width, 0, prefetched * sizeof(int32_t));
@@ -51,6 +60,19 @@ void credit_dense(const Credit<A>& p, Range rows) {
         add_won(p.slots[e], p.winners + col * width, p.cotangent + col * width, sums, width);
       }
     }
+  }
+}
+
+template <class A>
+void credit_dense(const Credit<A>& p, Range rows) {
+  while (rows.size() > 0) {
+    const int64_t row = first_long_row<A>(p.pattern, rows);
+    credit_from_entries(p, {rows.begin, row}, {0, p.pattern.capacity});
+    if (row == rows.end) break;
+    sum_in_pieces({p.pattern.start(row), p.pattern.start(row + 1)}, kTermsPerPiece,
+                  std::span(p.out + row * p.width, p.width),
+                  [&](Range piece) { credit_from_entries(p, {row, row + 1}, piece); });
+    rows.begin = row + 1;
   }
 }
 

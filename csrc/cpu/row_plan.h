@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <vector>
 
+#include "core/long_sums.h"
 #include "core/operands.h"
 
 namespace jsparse {
@@ -32,6 +33,18 @@ int64_t first_row(int64_t low, int64_t high, Predicate reached) {
     reached(middle) ? high = middle : low = middle + 1;
   }
   return low;
+}
+
+// The first of `rows` whose sum in A is long, or else their end. It passes over any rows that are
+// short even together, so it reads indptr about once in every few thousand entries.
+template <class A>
+int64_t first_long_row(const Pattern& pattern, Range rows) {
+  const int64_t entries = pattern.start(rows.end) - pattern.start(rows.begin);
+  if (!is_long_sum<A>(entries, pattern.block_cols)) return rows.end;
+  if (rows.size() == 1) return rows.begin;
+  const int64_t middle = rows.begin + rows.size() / 2;
+  const int64_t row = first_long_row<A>(pattern, {rows.begin, middle});
+  return row < middle ? row : first_long_row<A>(pattern, {middle, rows.end});
 }
 
 struct RowPlan {

@@ -6,6 +6,7 @@
 
 #include "core/ops.h"
 #include "cpu/device.h"
+#include "cpu/long_sums.h"
 #include "cpu/sddmm_bsr.h"
 #include "cpu/sddmm_csr.h"
 #include "cpu/staging.h"
@@ -38,6 +39,9 @@ void run(const Device& device, const Sddmm<T, Out>& p) {
   const auto plan = Kernel::plan(p.pattern, p.b);
   const int64_t items = p.batch.count(), panels = plan.panels.count();
   const int64_t passes = p.summed.count() * panels;
+  // A pass adds one term to each sum.
+  const bool is_long =
+      passes > kTermsPerPiece && is_long_dense_sum<Accumulator<T>>(p.summed.count() * p.a.width);
   const int64_t capacity = p.pattern.capacity, block_size = p.pattern.block_size();
   const int64_t cycles =
       capacity * (passes * Kernel::cycles_per_entry(p.pattern, plan.panels.width) + block_size / 8);
@@ -68,10 +72,18 @@ void run(const Device& device, const Sddmm<T, Out>& p) {
     Out* result = values + entries.begin * block_size;
     Accumulator<T>* sums = worker->unrounded;
     if constexpr (std::is_same_v<Out, Accumulator<T>>) sums = result;
-    for (int64_t pass = 0; pass < passes; ++pass) {
-      const Item term = p.summed.item(pass / panels, item);
-      worker->kernel.sample({pattern, p.a.item(term.by_row), p.b.item(term.by_col),
-                             plan.panels[pass % panels], entries, sums, pass == 0});
+    const auto make_passes = [&](Range own) {
+      for (int64_t pass = own.begin; pass < own.end; ++pass) {
+        const Item term = p.summed.item(pass / panels, item);
+        worker->kernel.sample({pattern, p.a.item(term.by_row), p.b.item(term.by_col),
+                               plan.panels[pass % panels], entries, sums, pass == own.begin});
+      }
+    };
+    if (is_long) {
+      const std::span all(sums, entries.size() * block_size);
+      sum_in_pieces({0, passes}, kTermsPerPiece, all, make_passes);
+    } else {
+      make_passes({0, passes});
     }
     if (worker->unrounded) convert(sums, result, entries.size() * block_size);
   });

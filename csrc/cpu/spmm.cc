@@ -1,12 +1,14 @@
 // Divides spmm into tasks: one for each batch item, panel of columns and chunk of rows, in that
 // order, so that a worker stays on one panel. A kernel computes a task's sums; they go straight to
 // the output if it has the kernel's type and layout, and through a small buffer if not.
-// The pieces of split rows are added up at the end, in order.
+// The pieces of split rows are added up at the end, in order. A task gives a kernel only a few
+// hundred terms of a long row at a time, for the sake of accuracy.
 #include <optional>
 #include <vector>
 
 #include "core/ops.h"
 #include "cpu/device.h"
+#include "cpu/long_sums.h"
 #include "cpu/spmm_bsr.h"
 #include "cpu/spmm_bsr_narrow.h"
 #include "cpu/spmm_csr.h"
@@ -34,23 +36,46 @@ class Worker {
   // Writes the chunk's rows to `y`, whose feature 0 belongs to the block row `origin`.
   template <class Out>
   void run(const Spmm<T>& p, Range columns, Chunk chunk, Dense<Out> y, int64_t origin) {
-    const auto features = [&](Range rows) {
-      const int64_t block_rows = p.pattern.block_rows;
-      return Range{(rows.begin - origin) * block_rows, (rows.end - origin) * block_rows};
-    };
+    for (int64_t row = chunk.rows.begin, end = chunk.rows.end; row < end; row = chunk.rows.end) {
+      chunk.rows = {row, first_long_row<A>(p.pattern, {row, end})};
+      if (chunk.rows.size() > 0) run_short_rows(p, columns, chunk, y, origin);
+      if (chunk.rows.end == end) break;
+      chunk.rows = {chunk.rows.end, chunk.rows.end + 1};
+      buffer_long_row(p, columns, chunk);
+      unpack(buffer_.as_const(), y, features(p, chunk.rows, origin), columns);
+    }
+  }
+
+ private:
+  static Range features(const Spmm<T>& p, Range rows, int64_t origin) {
+    const int64_t block_rows = p.pattern.block_rows;
+    return {(rows.begin - origin) * block_rows, (rows.end - origin) * block_rows};
+  }
+
+  template <class Out>
+  void run_short_rows(const Spmm<T>& p, Range columns, Chunk chunk, Dense<Out> y, int64_t origin) {
     if constexpr (std::is_same_v<Out, A> && Kernel::kWritesExactWidth) {
       if (y.features_first()) {
-        return kernel_.multiply(p, columns, chunk, view(y, features(chunk.rows), columns));
+        return kernel_.multiply(p, columns, chunk,
+                                view(y, features(p, chunk.rows, origin), columns));
       }
     }
     for (int64_t row = chunk.rows.begin, end = chunk.rows.end; row < end; row = chunk.rows.end) {
       chunk.rows = {row, std::min(round_up(row + 1, buffered_rows_), end)};
       kernel_.multiply(p, columns, chunk, buffer_);
-      unpack(buffer_.as_const(), y, features(chunk.rows), columns);
+      unpack(buffer_.as_const(), y, features(p, chunk.rows, origin), columns);
     }
   }
 
- private:
+  void buffer_long_row(const Spmm<T>& p, Range columns, Chunk chunk) {
+    const std::span<A> sums(buffer_.data, p.pattern.block_rows * buffer_.stride);
+    std::ranges::fill(sums, A{});  // the last panel may leave some unwritten
+    const Range entries = chunk.entries(p.pattern, chunk.rows.begin);
+    sum_in_pieces(entries, ceil_div(kTermsPerPiece, p.pattern.block_cols), sums, [&](Range piece) {
+      kernel_.multiply(p, columns, {chunk.rows, piece, /*piece=*/0}, buffer_);
+    });
+  }
+
   Scratch scratch_;
   Kernel kernel_;
   int64_t buffered_rows_;

@@ -7,6 +7,7 @@
 #include "core/rule.h"
 #include "cpu/device.h"
 #include "cpu/elements.h"
+#include "cpu/long_sums.h"
 #include "cpu/row_plan.h"
 #include "cpu/scratch.h"
 
@@ -91,10 +92,10 @@ class Updater {
     V squares[N] = {}, moments = {}, rates = splat<V>(c_.learning_rate);
     for_rows([&](int i, int64_t row, A* gradient) {
       const Range entries = {p_.pattern.start(first + i), p_.pattern.start(first + i + 1)};
-      for (int64_t column = 0; column < p_.dim; column += kMaxSumVectors * N) {
-        with_constant<kMaxSumVectors>(ceil_div(p_.dim - column, N), [&]<int Vectors>() {
-          add_up<Vectors>(entries, column, gradient);
-        });
+      if (is_long_sum<A>(entries.size())) [[unlikely]] {
+        add_up_long_row(*this, entries, gradient);
+      } else {
+        add_up(entries, gradient);
       }
       squares[i] = decay(row, gradient);
     });
@@ -130,8 +131,23 @@ class Updater {
     if (p_.row_count) fetch(p_.row_count, sizeof(A)), fetch(p_.last_seen, sizeof(int32_t));
   }
 
+  // It takes a copy, so that the address of the caller's updater stays unknown.
+  [[gnu::flatten, gnu::noinline]] static void add_up_long_row(const Updater updater, Range entries,
+                                                              A* gradient) {
+    sum_in_pieces(entries, kTermsPerPiece, std::span(gradient, updater.pitch_),
+                  [&](Range piece) { updater.add_up(piece, gradient); });
+  }
+
+  void add_up(Range entries, A* gradient) const {
+    for (int64_t column = 0; column < p_.dim; column += kMaxSumVectors * N) {
+      with_constant<kMaxSumVectors>(ceil_div(p_.dim - column, N), [&]<int Vectors>() {
+        add_up_columns<Vectors>(entries, column, gradient);
+      });
+    }
+  }
+
   template <int Vectors>
-  void add_up(Range entries, int64_t column, A* gradient) const {
+  void add_up_columns(Range entries, int64_t column, A* gradient) const {
     constexpr int kLast = (Vectors - 1) * N;
     const Pattern& pattern = p_.pattern;
     const int64_t dim = p_.dim;

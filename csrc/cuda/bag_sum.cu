@@ -2,6 +2,7 @@
 // one pack each, and add its rows in order. Other bags go to spmm, as do a few long ones.
 #include <bit>
 
+#include "core/long_sums.h"
 #include "cuda/bag_sum.h"
 #include "cuda/staging.h"
 
@@ -37,29 +38,32 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int32_t* ids = pattern.indices + item.pattern * pattern.capacity;
   const T* weights = p.all.values ? p.all.values + item.values * pattern.capacity : nullptr;
 
-  Pack<Accumulator<T>, kSize> sum = {};
   const int64_t end = (bag + 1) * p.length;
+  const auto add_up = [&](auto sum) {
 #pragma unroll 1
-  for (int64_t slot = bag * p.length; slot < end; slot += kLoadsInFlight) {
-    int32_t own_ids[kLoadsInFlight];
+    for (int64_t slot = bag * p.length; slot < end; slot += kLoadsInFlight) {
+      int32_t own_ids[kLoadsInFlight];
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i)
-      own_ids[i] = slot + i < end ? __ldg(ids + slot + i) : -1;
-    Accumulator<T> factors[kLoadsInFlight];
-    Pack<T, kSize> rows[kLoadsInFlight];
+      for (int i = 0; i < kLoadsInFlight; ++i)
+        own_ids[i] = slot + i < end ? __ldg(ids + slot + i) : -1;
+      Accumulator<T> factors[kLoadsInFlight];
+      Pack<T, kSize> rows[kLoadsInFlight];
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      const bool live = pattern.has_column(own_ids[i]);
-      rows[i] = Pack<T, kSize>::read_if(live, table.at(live ? own_ids[i] : 0, column));
-      factors[i] = live && weights ? widen(Pack<T, 1>::read(weights + slot + i).at[0]) : 1;
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        const bool live = pattern.has_column(own_ids[i]);
+        rows[i] = Pack<T, kSize>::read_if(live, table.at(live ? own_ids[i] : 0, column));
+        factors[i] = live && weights ? widen(Pack<T, 1>::read(weights + slot + i).at[0]) : 1;
+      }
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+#pragma unroll
+        for (int j = 0; j < kSize; ++j) sum.at[j] += factors[i] * widen(rows[i].at[j]);
+      }
     }
-#pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-#pragma unroll
-      for (int j = 0; j < kSize; ++j) sum.at[j] += factors[i] * widen(rows[i].at[j]);
-    }
-  }
-  sum.store(p.all.y.item(item.by_row).at(bag, column));
+    sum.store(p.all.y.item(item.by_row).at(bag, column));
+  };
+  // In half precision, a pack's float64 sums would not fit in registers.
+  is_long_sum<T>(p.length) ? add_up(Pack<double, kSize>{}) : add_up(Pack<Accumulator<T>, kSize>{});
 }
 
 // Returns false, having done nothing, if the bags are too long for so few lanes.

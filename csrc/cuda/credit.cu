@@ -1,6 +1,7 @@
 // An entry has a thread, which goes along its row's winners; its neighbours read them too. The
 // dense operand's credit is a fold down each column of the pattern, divided as row_fold.h says.
 #include "core/credit.h"
+#include "core/long_sums.h"
 #include "cuda/pack.h"
 #include "cuda/row_fold.h"
 
@@ -24,11 +25,13 @@ __global__ void __launch_bounds__(kThreads)
   if (entry >= job.problem.pattern.capacity) return;
   const Credit<A> p = job.problem.item(block.last());
   const int64_t row = RowLine{}.row_at(p.pattern, entry);
-  A sum = 0;
-  for (int64_t i = row * p.width; row < p.pattern.rows && i < (row + 1) * p.width; ++i) {
-    if (p.winners[i] == entry) sum += p.cotangent[i];
-  }
-  p.out[entry] = sum;
+  const auto add_to = [&](auto sum) {
+    for (int64_t i = row * p.width; row < p.pattern.rows && i < (row + 1) * p.width; ++i) {
+      if (p.winners[i] == entry) sum += p.cotangent[i];
+    }
+    return static_cast<A>(sum);
+  };
+  p.out[entry] = is_long_dense_sum<A>(p.width) ? add_to(double{}) : add_to(A{});
 }
 
 template <class A>
@@ -37,6 +40,15 @@ struct CreditDense : Credit<A> {
     A sum = 0;
 
     JSPARSE_DEVICE void append(const State& later) { sum += later.sum; }
+  };
+
+  // With one sum to a thread, float64 throughout takes fewer registers than pieces would.
+  struct LongState {
+    double sum = 0;
+
+    JSPARSE_DEVICE static bool is_needed(int64_t entries) { return is_long_sum<A>(entries); }
+    JSPARSE_DEVICE void append(const State& later) { sum += later.sum; }
+    JSPARSE_DEVICE State rounded() const { return {static_cast<A>(sum)}; }
   };
 
   JSPARSE_DEVICE CreditDense item(int64_t index) const { return {Credit<A>::item(index)}; }

@@ -6,6 +6,7 @@
 // mostly share their row of `a`, whose pack is then loaded once and stays in registers.
 #pragma once
 
+#include "core/long_sums.h"
 #include "cuda/reduction.h"
 #include "cuda/rows.h"
 
@@ -85,12 +86,16 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ Argum
 
   const auto starts_row = [&](int i) { return i == 0 || offsets[i].a != offsets[i - 1].a; };
 
-  constexpr int kStep = kLanes * kSize;
+  // A step adds a pack of terms to each of a lane's sums.
+  constexpr int kStep = kLanes * kSize, kStepsPerPiece = kTermsPerPiece / kSize;
+  const bool is_long = is_long_dense_sum<T>(reduction.steps * kStep);
   Accumulator<T> sums[kLanes] = {};
+  double total = 0;
   for (Range steps = reduction.steps_of(part); steps.size() > 0;) {
     const Item term = reduction.summed.item(steps.begin / reduction.steps_per_item, item);
     const int64_t first = steps.begin % reduction.steps_per_item;
-    const int64_t count = lesser(reduction.steps_per_item - first, steps.size());
+    int64_t count = lesser(reduction.steps_per_item - first, steps.size());
+    if (is_long) count = lesser(count, kStepsPerPiece - steps.begin % kStepsPerPiece);
     const int64_t end = lesser((first + count) * kStep, reduction.width);
     steps.begin += count;
 #pragma unroll 1
@@ -114,9 +119,15 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ Argum
         for (int j = 0; j < kSize; ++j) sums[i] += widen(row.at[j]) * widen(right[i].at[j]);
       }
     }
+    if (is_long && steps.begin % kStepsPerPiece == 0) {
+      total += trade(sums);
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) sums[i] = 0;
+    }
   }
 
-  const Pack<Accumulator<T>, 1> sum = {trade(sums)};
+  Pack<Accumulator<T>, 1> sum = {trade(sums)};
+  if (is_long) sum.at[0] += total;
   const int64_t size = p.pattern.capacity * p.pattern.block_size();
   if (result < size) reduction.store(part, item.values * size + result, sum);
 }

@@ -10,6 +10,7 @@
 #include <bit>
 
 #include "core/ops.h"
+#include "cuda/long_sums.h"
 #include "cuda/rows.h"
 #include "cuda/staging.h"
 
@@ -327,10 +328,15 @@ __global__ void __launch_bounds__(kThreads, 4) join(const __grid_constant__ Argu
   if (span.has_columns) {
     if (worker == 0) sum = Sum::read(span.first_piece);
     const int64_t stride = span.pattern.block_rows * 2 * panel;
+    const auto add = [&](Range some, Sum& part) {
 #pragma unroll 4
-    for (int64_t piece = worker; piece < pieces; piece += workers) {
-      sum += Sum::read(span.last_piece - (piece + 1) * stride);
-    }
+      for (int64_t piece = some.begin + worker; piece < some.end; piece += workers) {
+        part += Sum::read(span.last_piece - (piece + 1) * stride);
+      }
+    };
+    const int length = kTermsPerPiece * workers;
+    // Half precision would round away the gain, and its totals would not fit in registers.
+    add_terms(std::is_same_v<T, float> && pieces > length, {0, pieces}, sum, add, length);
   }
   if (pieces > 1) {
     Accumulator<T>* sums = reinterpret_cast<Accumulator<T>*>(shared_memory()) + threadIdx.x * kSize;

@@ -7,7 +7,7 @@
 //
 // A Fold has a type State, of which {} is the fold of nothing, with an associative append(later).
 // Its item(i) is product i of the batch, which has a `pattern`, term(entry, column) to give a
-// State, and write(row, column, state).
+// State, and write(row, column, state). It may also have a more precise LongState for long rows.
 #pragma once
 
 #include <cmath>
@@ -32,7 +32,7 @@ template <class State, class Term>
 JSPARSE_DEVICE void append_all(State& state, Range range, Term term) {
 #pragma unroll 1
   for (int64_t first = range.begin; first < range.end; first += kInFlight) {
-    State terms[kInFlight];
+    decltype(term(first)) terms[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) terms[i] = term(lesser(first + i, range.end - 1));
 #pragma unroll
@@ -40,6 +40,21 @@ JSPARSE_DEVICE void append_all(State& state, Range range, Term term) {
       if (first + i < range.end) state.append(terms[i]);
     }
   }
+}
+
+// The State that append(an empty state) builds from terms of a row with this many entries.
+template <class Fold, class Append>
+JSPARSE_DEVICE typename Fold::State build(int64_t row_entries, Append append) {
+  if constexpr (requires { typename Fold::LongState; }) {
+    if (Fold::LongState::is_needed(row_entries)) {
+      typename Fold::LongState state = {};
+      append(state);
+      return state.rounded();
+    }
+  }
+  typename Fold::State state = {};
+  append(state);
+  return state;
 }
 
 // It writes every span, so that even a corrupt indptr leads to nothing uninitialised.
@@ -54,7 +69,9 @@ __global__ void __launch_bounds__(kThreads) fold_spans(const __grid_constant__ J
   const int64_t row = RowLine{}.row_at(pattern, begin);
   typename Fold::State state = {};
   if (row < pattern.rows && begin + job.length <= pattern.start(row + 1)) {
-    append_all(state, {begin, begin + job.length}, [&](int64_t e) { return own.term(e, column); });
+    state = build<Fold>(pattern.start(row + 1) - pattern.start(row), [&](auto& span) {
+      append_all(span, {begin, begin + job.length}, [&](int64_t e) { return own.term(e, column); });
+    });
   }
   job.folded[block.last() * job.spans * job.width + element] = state;
 }
@@ -69,17 +86,18 @@ __global__ void __launch_bounds__(kThreads) fold_rows(const __grid_constant__ Jo
   const int64_t row = element / job.width, column = element % job.width;
   const auto term = [&](int64_t entry) { return own.term(entry, column); };
 
-  typename Fold::State state = {};
   Range rest = {pattern.start(row), pattern.start(row + 1)};
-  if (rest.size() >= job.length) {
-    const Range spans = {ceil_div(rest.begin, job.length), rest.end / job.length};
-    const auto* folded = job.folded + block.last() * job.spans * job.width + column;
-    append_all(state, {rest.begin, spans.begin * job.length}, term);
-    append_all(state, spans, [&](int64_t span) { return folded[span * job.width]; });
-    rest.begin = spans.end * job.length;
-  }
-  append_all(state, rest, term);
-  own.write(row, column, state);
+  const auto whole = build<Fold>(rest.size(), [&](auto& state) {
+    if (rest.size() >= job.length) {
+      const Range spans = {ceil_div(rest.begin, job.length), rest.end / job.length};
+      const auto* folded = job.folded + block.last() * job.spans * job.width + column;
+      append_all(state, {rest.begin, spans.begin * job.length}, term);
+      append_all(state, spans, [&](int64_t span) { return folded[span * job.width]; });
+      rest.begin = spans.end * job.length;
+    }
+    append_all(state, rest, term);
+  });
+  own.write(row, column, whole);
 }
 
 template <class Fold>

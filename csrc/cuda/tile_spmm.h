@@ -5,6 +5,7 @@
 // blocks that run together share their columns of x, so the L2 cache serves the gathers.
 #pragma once
 
+#include "core/long_sums.h"
 #include "cuda/long_rows.h"
 #include "cuda/tile_product.h"
 
@@ -54,25 +55,32 @@ class Cursor {
   unsigned entry_, end_, slices_per_block_;
 };
 
-// Stores the first `columns` columns of the product, from `out` on.
+// Stores the first `columns` columns of the product, from `out` on. In float32 it may instead add
+// them to what this thread stored there before.
 template <class Product, class Out>
-JSPARSE_DEVICE void store(const Product& product, const Dense<Out>& out, int columns) {
+JSPARSE_DEVICE void store(const Product& product, const Dense<Out>& out, int columns, bool adds) {
   using Result = typename Product::Result;
+  const auto put = [&]<int kSize>(Pack<float, kSize> sums, Out* target) {
+    if constexpr (std::is_same_v<Out, float>) {
+      if (adds) sums += Pack<float, kSize>::load(target);
+    }
+    sums.store(target);
+  };
   if (!out.features_first()) {
     product.template store<false>([&](int column, int feature, const Result& sums) {
-      if (column < columns) sums.store(out.data + column * out.features + feature);
+      if (column < columns) put(sums, out.data + column * out.features + feature);
     });
     return;
   }
   product.template store<true>([&](int column, int feature, const Result& sums) {
     Out* run = out.data + feature * out.width + column;
     if (out.width % 4 == 0) {
-      if (column < columns) sums.store(run);
+      if (column < columns) put(sums, run);
       return;
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (column + i < columns) run[i] = narrow<Out>(sums.at[i]);
+      if (column + i < columns) put(Pack<float, 1>{sums.at[i]}, run + i);
     }
   });
 }
@@ -84,9 +92,8 @@ JSPARSE_DEVICE Dense<T> corner(Dense<T> dense, int64_t feature, int64_t column) 
   return dense;
 }
 
-template <class Config, class T = typename Config::T>
-__global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerMultiprocessor)
-    multiply(const __grid_constant__ Arguments<T> p) {
+template <class Config, bool kInRuns, class T>
+JSPARSE_DEVICE void multiply_piece(const Arguments<T>& p) {
   constexpr int kSide = Config::kSide, kSlice = lesser(kSide, Config::kDepth);
   constexpr int kSlicesPerStep = Config::kDepth / kSlice;
   using DenseTile = OperandTile<Config, kTileLength, kTileLength, kSlice>;
@@ -115,9 +122,7 @@ __global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerMultiprocessor
                                 transposed ? p.slots + item.pattern * pattern.capacity : nullptr,
                                 piece.entries, slices_per_block, DenseTile::own_patch());
 
-  Product product(p.stages);
-  const int64_t slices = greater(piece.entries.size(), 0) * slices_per_block;
-  product.add(!p.x.features_first, !transposed, ceil_div(slices, kSlicesPerStep), columns, [&] {
+  const auto next_patches = [&] {
     // Padding is zeros on both sides, since either might hold a NaN.
     const bool live =
         pattern.has_column(cursor.col) && static_cast<uint32_t>(cursor.slot) < pattern.capacity;
@@ -129,15 +134,56 @@ __global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerMultiprocessor
         {x + (col * pattern.block_cols + k) * x_stride, p.x.pitch, columns, depth},
         {values + slot * pattern.block_size() + k * (transposed ? values_pitch : 1), values_pitch,
          kSide, depth}};
-  });
+  };
+  const auto multiply_steps = [&](int64_t steps, bool adds) {
+    Product product(p.stages);
+    product.add(!p.x.features_first, !transposed, steps, columns, next_patches);
+    if (piece.sums) {
+      const Dense<float> sums = {piece.sums, pattern.block_rows, p.y.width, p.y.layout};
+      store(product, corner(sums, inner_row, column), columns, adds);
+    } else {
+      const int64_t feature = piece.row * pattern.block_rows + inner_row;
+      store(product, corner(p.y.item(item.by_row), feature, column), columns, adds);
+    }
+  };
 
-  if (piece.sums) {
-    const Dense<float> sums = {piece.sums, pattern.block_rows, p.y.width, p.y.layout};
-    store(product, corner(sums, inner_row, column), columns);
+  const int64_t slices = greater(piece.entries.size(), 0) * slices_per_block;
+  const int64_t steps = ceil_div(slices, kSlicesPerStep);
+  if constexpr (kInRuns) {
+    constexpr int64_t kStepsPerRun = 2 * kTermsPerPiece / Config::kDepth;
+    const int64_t entries = pattern.start(piece.row + 1) - pattern.start(piece.row);
+    const bool is_long = is_long_sum<float>(entries, pattern.block_cols);
+    int64_t left = steps;
+#pragma unroll 1
+    for (bool adds = false;; adds = true, left -= kStepsPerRun) {
+      multiply_steps(is_long ? lesser(left, kStepsPerRun) : left, adds);
+      if (!is_long || left <= kStepsPerRun) break;
+      __syncthreads();  // the product has left shared memory
+    }
   } else {
-    const int64_t feature = piece.row * pattern.block_rows + inner_row;
-    store(product, corner(p.y.item(item.by_row), feature, column), columns);
+    multiply_steps(steps, false);
   }
+}
+
+template <class Config, class T = typename Config::T>
+__global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerMultiprocessor)
+    multiply(const __grid_constant__ Arguments<T> p) {
+  multiply_piece<Config, false>(p);
+}
+
+// There are no registers for float64 totals, so a long row is taken in runs, which add up in their
+// destination. The loop over them slows every row a little, which is why this kernel is separate.
+template <class Config>
+__global__ void __launch_bounds__(kTileThreads, Config::kBlocksPerMultiprocessor)
+    multiply_in_runs(const __grid_constant__ Arguments<float> p) {
+  multiply_piece<Config, true>(p);
+}
+
+// Only duplicates make a row longer than `cols`, which shows here only in the average row.
+inline bool may_have_long_sums(const Pattern& pattern) {
+  const int64_t longest =
+      greater(lesser(pattern.cols, pattern.capacity), pattern.capacity / pattern.rows);
+  return is_long_sum<float>(longest, pattern.block_cols);
 }
 
 template <class Config, class T>
@@ -152,9 +198,13 @@ void run(const Device& device, const Spmm<T>& problem) {
   fit_to_card<Config>(device, [&]<class Fitted>(Fitted, int stages) {
     const int64_t blocks =
         pattern.block_rows / Fitted::kSide * jobs * (long_rows.cuts + pattern.rows);
-    launch<multiply<Fitted>>(device, {blocks, kTileThreads, Fitted::shared_bytes(stages)},
-                             Arguments<T>{pattern, problem.slots, problem.values, x, problem.y,
-                                          problem.batch, long_rows, panels, stages});
+    const Grid grid = {blocks, kTileThreads, Fitted::shared_bytes(stages)};
+    const Arguments<T> p = {pattern,       problem.slots, problem.values, x,     problem.y,
+                            problem.batch, long_rows,     panels,         stages};
+    if constexpr (!Fitted::kTensorCores) {
+      if (may_have_long_sums(pattern)) return launch<multiply_in_runs<Fitted>>(device, grid, p);
+    }
+    launch<multiply<Fitted>>(device, grid, p);
   });
   join(device, problem, long_rows);
 }

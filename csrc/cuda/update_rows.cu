@@ -7,6 +7,7 @@
 #include <bit>
 
 #include "core/rule.h"
+#include "cuda/long_sums.h"
 #include "cuda/pack.h"
 #include "cuda/rows.h"
 
@@ -144,8 +145,11 @@ struct Team {
         add<kLevel + 1>(whole, own, sum);
         terms.begin = whole.end * kFanIn;
       }
+      add_each<kLevel>(terms, own, sum);
+    } else {
+      add_terms(terms.size() > kTermsPerPiece, terms, sum,
+                [&](Range some, Share<A>& part) { add_each<kLevel>(some, own, part); });
     }
-    add_each<kLevel>(terms, own, sum);
   }
 };
 
