@@ -22,7 +22,7 @@ class AdviceTest(base.TestCase):
         self.path = Path(self.enterContext(tempfile.TemporaryDirectory()), "table.npy")
 
     @parameterized.parameters(
-        (np.ma.masked_equal(TABLE, 0), r"\.filled\(\)"),
+        (np.ma.masked_equal(TABLE, 0), r"\.filled\("),
         (scipy.sparse.csr_array(TABLE), r"\.toarray\(\)"),
         (TABLE * 1j, "real and imaginary parts as columns"),
         (TABLE.astype(int), "Cast it"),
@@ -32,7 +32,9 @@ class AdviceTest(base.TestCase):
     def test_tables(self, table, advice):
         self.assertRaisesRegex(TypeError, f"ArrayStore: .*{advice}", ArrayStore, table)
 
-    @parameterized.parameters(([2.0**40], "int64"), ([True, False], "np.flatnonzero"))
+    @parameterized.parameters(
+        ([2.0**40], "int64"), ([True, False], "np.flatnonzero"), ([2**64], "Map other keys")
+    )
     def test_ids_that_a_cast_to_int32_would_change(self, ids, advice):
         self.assertRaisesRegex(TypeError, advice, ArrayStore(TABLE).read, ids)
 

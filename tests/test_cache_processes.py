@@ -23,6 +23,18 @@ ZEROS, ONE = np.zeros((4, 3), np.float32), np.ones((1, 3), np.float32)
 multiprocessing.set_forkserver_preload(["jsparse", "redis", "absl.testing.parameterized"])
 _kept = []
 
+SCRIPT = """
+import sys
+import numpy as np
+from jsparse.cache import ArrayStore, EmbeddingCache
+
+assert "redis" not in sys.modules
+cache = EmbeddingCache(ArrayStore(sys.argv[1]), 2, push_bound=100)
+cache.lookup([0])
+for _ in range(5):
+    cache.update_async([0], np.ones((1, 3)))
+"""
+
 
 def start(method, function, *arguments):
     process = multiprocessing.get_context(method).Process(target=function, args=arguments)
@@ -65,6 +77,18 @@ def work_in_a_fork(where):
     store = open_store(where)
     assert exit_code(start("fork", work, store), 100) == 0
     assert store.read([2])[0, 0] == 5
+
+
+def racing_ids(seed):
+    return np.random.default_rng(seed).integers(4, size=(200, 2))
+
+
+def race(where, seed, both_ready):
+    cache, ones = EmbeddingCache(open_store(where), 2, push_bound=2), np.ones((2, 3), np.float32)
+    cache.push_pull([0, 1], [0, 1], 0 * ones)  # compiles
+    both_ready.wait(100)
+    for ids in racing_ids(seed):
+        cache.push_pull_async(ids, ids, ones)
 
 
 class Stall:
@@ -132,14 +156,31 @@ class ProcessesTest(base.TestCase):
         self.path = str(Path(self.enterContext(tempfile.TemporaryDirectory()), "table.npy"))
         np.save(self.path, ZEROS)
 
+    def new_table(self, in_redis):
+        if not in_redis:
+            return self.path
+        url = self.enterContext(stores.RedisServer()).url
+        RedisStore.create(url, "table", ZEROS)
+        return url
+
+    @parameterized.parameters(False, True)
+    def test_two_workers_share_a_table(self, in_redis):
+        where, barrier = self.new_table(in_redis), multiprocessing.get_context("spawn").Barrier(2)
+        workers = [start("forkserver", race, where, seed, barrier) for seed in (0, 1)]
+        self.assertEqual([exit_code(worker) for worker in workers], [0, 0])
+        counts = np.bincount(np.ravel([racing_ids(0), racing_ids(1)]))
+        self.assert_equal(open_store(where).read(np.arange(4)), np.outer(counts, ONE))
+
+    def test_a_program_that_ends_sends_its_deltas(self):
+        result = base.run_python("-c", SCRIPT, self.path)
+        self.assertEqual(result.returncode, 0, result.stderr)
+        self.assert_equal(np.load(self.path)[:, 0], [5, 0, 0, 0])
+
     @parameterized.parameters(
         ("forkserver", work), ("spawn", work), ("forkserver", work_in_a_fork, True)
     )
     def test_a_worker_that_ends_sends_its_deltas(self, method, function, in_redis=False):
-        where = self.path
-        if in_redis:
-            where = self.enterContext(stores.RedisServer()).url
-            RedisStore.create(where, "table", ZEROS)
+        where = self.new_table(in_redis)
         self.assertEqual(exit_code(start(method, function, where)), 0)
         self.assert_equal(open_store(where).read(np.arange(4))[:, 0], [6, 7, 5, 0])
 

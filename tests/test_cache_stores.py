@@ -21,34 +21,6 @@ DIM = 3
 TABLE = np.arange(40 * DIM, dtype=np.float32).reshape(40, DIM)
 ONES = np.ones((2, DIM), np.float32)
 
-# Row 39 counts the workers that are ready. They end with deltas pending, for the exit to flush.
-WORKER = """
-import sys
-import numpy as np
-from jsparse.cache import ArrayStore, EmbeddingCache, RedisStore
-from support import stores
-
-assert "redis" not in sys.modules
-where, seed = sys.argv[1], int(sys.argv[2])
-store = RedisStore(where, "table") if where.startswith("redis") else ArrayStore(where)
-cache, ones = EmbeddingCache(store, 8, push_bound=2), np.ones((12, 3), np.float32)
-cache.update([39] + [-1] * 11, ones)
-stores.wait_until(lambda: cache.lookup([39] * 12)[0, 0] == 2)
-for ids in np.random.default_rng(seed).integers(20, size=(200, 12)):
-    cache.push_pull_async(ids, ids, ones)
-"""
-
-
-def check_two_processes(test, where, store):
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(lambda seed: base.run_python("-c", WORKER, where, seed), "01"))
-    expected = np.zeros((40, DIM))
-    expected[39] = 2
-    for seed, result in enumerate(results):
-        test.assertEqual(result.returncode, 0, result.stderr)
-        np.add.at(expected, np.random.default_rng(seed).integers(20, size=(200, 12)), 1)
-    test.assert_equal(store.read(np.arange(40)), expected)
-
 
 class ArrayStoreTest(base.TestCase):
     def setUp(self):
@@ -61,10 +33,6 @@ class ArrayStoreTest(base.TestCase):
         both = ArrayStore(self.path), ArrayStore(np.load(self.path, mmap_mode="r+"))
         cache_model.check(self, both, np.arange(40), 60, capacity=8, pull_bound=2, push_bound=2)
         self.assert_equal(np.load(self.path), both[0].read(np.arange(40)))
-
-    def test_two_processes(self):
-        np.save(self.path, 0 * TABLE)
-        check_two_processes(self, str(self.path), ArrayStore(self.path))
 
     def test_a_push_waits_for_the_lock_on_the_file(self):
         np.save(self.path, TABLE)
@@ -160,9 +128,6 @@ class RedisStoreTest(base.TestCase):
         self.assert_equal(store.read([2**33, 3]), [[0.1, -2], [0, 0]])
         self.client.hset("old", "format", 2)
         self.assertRaisesRegex(ValueError, "format 2.*format 1", RedisStore, self.client, "old")
-
-    def test_two_processes(self):
-        check_two_processes(self, self.server.url, self.create(0 * TABLE))
 
     def test_round_trips(self):
         self.create()

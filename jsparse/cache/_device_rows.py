@@ -42,9 +42,11 @@ class DeviceRows:
         self._shortest = min(_SHORTEST_LIST, max(_MOST_PADDING // dim, 1))
         self._lookups, self._updates = _Shapes(device), _Shapes(device)
 
-    def write(self, slots: np.ndarray, rows: np.ndarray) -> jax.Array:
-        """Puts in rows from the store, and returns them as they are on the device."""
-        placed = jax.device_put(self._padded(rows, self._stored.dtype, 0), self._device)
+    def write(self, slots: np.ndarray, rows: np.ndarray, for_read_with: bool) -> Any:
+        """Puts in rows from the store. With `for_read_with`, it returns them on the device."""
+        placed: Any = self._padded(rows, self._stored.dtype, 0)
+        if for_read_with:  # otherwise the program's own transfer is quicker
+            placed = jax.device_put(placed, self._device)
         self._stored = _write(self._stored, self._indices(slots), placed)
         return placed
 
@@ -140,6 +142,8 @@ def _in_place(function: Callable[..., Any], *donated: int) -> Callable[..., Any]
     jitted = jax.jit(function, donate_argnums=donated)
 
     def run(*arguments: Any) -> Any:
+        if not (jax.debug_nans.value or jax.debug_infs.value):
+            return jitted(*arguments)
         with jax.debug_nans(False), jax.debug_infs(False):
             return jitted(*arguments)
 

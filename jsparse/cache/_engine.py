@@ -62,7 +62,7 @@ class Engine:
         missing = np.flatnonzero(slots < 0)
         room = self._policy.admit(slots[slots >= 0], len(missing))
         admitted = missing
-        if len(room) < len(missing):
+        if overflows := len(room) < len(missing):
             by_repeats = np.argsort(-batch.counts[missing], kind="stable")
             admitted = missing[np.sort(by_repeats[: len(room)])]
         evictions = int(np.count_nonzero(self._directory.ids[room] >= 0))
@@ -71,8 +71,8 @@ class Engine:
 
         if len(stale):
             targets = slots[stale]
-            held = np.flatnonzero(targets >= 0)
-            versions, pulled = versions[held], self._rows.write(targets, rows)
+            held = targets >= 0
+            versions, pulled = versions[held], self._rows.write(targets, rows, overflows)
             self._directory.assign(batch.ids[admitted], room)
             self._versions[targets[held]] = versions
         self.stats = self.stats._plus(
@@ -82,7 +82,7 @@ class Engine:
             evictions=evictions,
             rows_pulled=len(stale),
         )
-        if len(admitted) < len(missing):
+        if overflows:
             places = np.full(len(slots), -1)
             places[stale] = np.arange(len(stale))
             result = self._rows.read_with(batch, slots, pulled, places)

@@ -14,6 +14,7 @@ _TIMEOUT_SECONDS = 30
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 2.0
 # A script that never ends keeps a server busy for ever.
 _LONGEST_WAIT_SECONDS = 600
+_BUSY_CODES = "BUSY ", "MASTERDOWN ", "TRYAGAIN "
 
 
 class Server:
@@ -103,7 +104,8 @@ class Server:
         """Whether the server is running a long script, loading its data, or seeking its master."""
         errors = self._redis.exceptions
         kinds = errors.BusyLoadingError | errors.MasterDownError | errors.TryAgainError
-        return isinstance(error, kinds) or str(error).startswith(("BUSY ", "MASTERDOWN "))
+        # redis-py leaves the code in the message of an error for which it has no class.
+        return isinstance(error, kinds) or str(error).startswith(_BUSY_CODES)
 
     def _error(self, what: str, cause: Exception, fix: str = "") -> StoreError:
         return StoreError(f"{what} for {self._name!r}: {str(cause).rstrip('.')}. {fix}".rstrip())

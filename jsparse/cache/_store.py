@@ -4,6 +4,7 @@ import abc
 import os
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -96,7 +97,16 @@ def check_not_traced(op: str, name: str, array: Any) -> None:
 
 def as_ids(op: str, name: str, value: Any, rows: int) -> np.ndarray:
     """An int64 copy of concrete ids, which never pass through JAX's 32 bits."""
-    ids = as_concrete(op, name, value)
+    try:
+        ids = as_concrete(op, name, value)
+    except TypeError:
+        if _checks.is_traced(*jax.tree.leaves(value)) or np.ma.isMaskedArray(value):
+            raise
+        # The usual advice, a cast, is no use for text or for integers of over 64 bits.
+        raise TypeError(
+            f"{op}: {name} must be a dense array of numbers that fit int64, got "
+            f"{_checks.describe(value)}. Map other keys to rows of the table first."
+        ) from None
     if ids.size and not jnp.issubdtype(ids.dtype, jnp.integer):  # [] is float64 to NumPy
         fix = "Keep ids in a NumPy int64 array from the start, since floats round large ones."
         if ids.dtype == bool:

@@ -50,7 +50,8 @@ class Worker:
         if self._process != os.getpid():
             raise RuntimeError(
                 "EmbeddingCache: this cache belongs to another process, from which this one was "
-                "forked. Make one in each process."
+                "forked. Make one in each process. JAX can hang in a fork of a process that has "
+                "used it, so start processes with multiprocessing's 'spawn' or 'forkserver'."
             )
         if not self._thread.is_alive():
             raise RuntimeError(
@@ -100,15 +101,21 @@ class Worker:
 def _complete(future: Future, backend: Any, function: Callable[..., Any], arguments: Any) -> None:
     if future.set_running_or_notify_cancel():
         try:
-            # JAX forgets these global settings once a thread leaves a block that turns them off,
-            # unless an outer block repeats them.
-            nans, infs = jax.debug_nans.value, jax.debug_infs.value
-            with use_library(backend), jax.debug_nans(nans), jax.debug_infs(infs):
+            with use_library(backend), _repeated_checks():
                 result = function(*arguments)
         except BaseException as error:
             future.set_exception(error)
         else:
             future.set_result(result)
+
+
+def _repeated_checks() -> contextlib.ExitStack:
+    """JAX forgets a global check after a block that turns it off, unless a block repeats it."""
+    stack = contextlib.ExitStack()
+    for check in (jax.debug_nans, jax.debug_infs):
+        if check.value:
+            stack.enter_context(check(True))
+    return stack
 
 
 def _workers() -> list[Worker]:
