@@ -120,20 +120,24 @@ def _portable_single(
     x = chunks.as_blocks(x, block_cols, x_features_last)
     width = x.shape[-1]
 
-    def add_chunk(y: jax.Array, rows: jax.Array, cols: jax.Array, blocks: jax.Array) -> Any:
+    def terms_of(rows: jax.Array, cols: jax.Array, blocks: jax.Array) -> Any:
         blocks, gathered = (
             blocks.astype(dtype).astype(wide),
             chunks.take_blocks(x, cols).astype(wide),
         )
         if block_cols == 1:
-            terms = blocks * gathered
-        else:
-            terms = jnp.matmul(blocks, gathered, precision=precision)
+            return (rows,), blocks * gathered
+        return (rows,), jnp.matmul(blocks, gathered, precision=precision)
+
+    def add_chunk(y: jax.Array, *chunk: jax.Array) -> Any:
+        rows, terms = terms_of(*chunk)
         return y.at[rows].add(terms, mode="drop", wrap_negative_indices=False), None
 
     size = chunks.chunk_size(y_blocks * block_rows + x.shape[0] * block_cols, values.shape[1:])
     y = jnp.zeros((y_blocks, block_rows, width), wide)
     y, _ = chunks.scan_chunks(add_chunk, y, (rows, cols, values), size)
+    indptr, *_ = index.walked(transpose)
+    y = chunks.redo_long_rows(y, indptr, index.capacity, terms_of, (rows, cols, values), size)
     y = y.reshape(y_blocks * block_rows, width).astype(dtype)
     return y.T if y_features_last else y
 

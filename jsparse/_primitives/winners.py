@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jsparse._native.backends import Backend, Kernel, current_backend, register_lowerings
 from jsparse._native.shards import Axes
-from jsparse._primitives import axes, products
+from jsparse._primitives import axes, chunks, products
 from jsparse._primitives.index import INDEX_ARITY, Index
 from jsparse._primitives.products import split_operands
 
@@ -95,7 +95,20 @@ def _credit_single(*operands: jax.Array, dense: bool) -> jax.Array:
     sums = jnp.zeros(shape, cotangent.dtype)
     if sums.size == 0:
         return sums
-    return sums.at[_places(index, winners, dense)].add(jnp.where(winners < 0, 0, cotangent))
+
+    def terms_of(winners: jax.Array, cotangent: jax.Array) -> Any:
+        places = _places(index, winners, dense)
+        return places if dense else (places,), jnp.where(winners < 0, 0, cotangent)
+
+    # An entry has a term from each column, and an element of the dense operand from each row.
+    if not dense and winners.size != 0 and chunks.may_be_long(winners.shape[1], sums.dtype):
+        return chunks.compensated_sums(terms_of, (winners.T, cotangent.T), sums)
+    places, terms = terms_of(winners, cotangent)
+    sums = sums.at[places].add(terms)
+    if not dense:
+        return sums
+    per_row = winners, cotangent
+    return chunks.redo_long_rows(sums, index.column_indptr, index.capacity, terms_of, per_row)
 
 
 def _portable(primitive: Any, *operands: jax.Array, dense: bool) -> jax.Array:
@@ -129,7 +142,7 @@ for _primitive, _other in ((pick_p, credit_p), (credit_p, pick_p)):
 # No library has a kernel for pick: XLA fuses its gathers into whatever reads them.
 register_lowerings(
     pick_p,
-    "pick",
+    None,
     portable=functools.partial(_portable, pick_p),
     native=_native,
     sharding=functools.partial(_sharding, pick_p),
