@@ -6,23 +6,30 @@ BUILD ?= build/editable
 EMULATOR ?= build/emulator
 PYTEST_FLAGS ?= --numprocesses auto --maxprocesses 4 --dist worksteal
 BENCHMARK_FLAGS ?=
+# test-portable runs every n-th case of each sweep.
+PORTABLE_STRIDE ?= 3
 # For test-h100. The default jax is the one whose GPU compiler fuses slices unasked.
 H100_JAX ?= 0.11.2
 H100_VENV ?= build/h100-$(H100_JAX)
-H100_TESTS ?= tests/test_h100_*.py
+# Sharded tables also run on its CPU, for a crash that only this version of XLA has.
+H100_TESTS ?= tests/test_h100_*.py tests/test_sharded_tables.py
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --config-settings build-dir=$(BUILD) --editable
 HAS_CUDA := $(BIN)/python -c 'import jsparse._native.libraries as l; l.find("cuda")' 2>/dev/null
 CXX_SOURCES := $(shell find csrc tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-cuda test-h100 lint benchmarks clean
+.PHONY: demo test test-portable test-cuda test-h100 lint benchmarks clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/installed
 	$(BIN)/pytest $(PYTEST_FLAGS)
+
+# The kernels' sweeps on the portable lowering, of which `test` takes only a sample.
+test-portable: $(VENV)/installed
+	JSPARSE_PORTABLE_STRIDE=$(PORTABLE_STRIDE) $(BIN)/pytest $(PYTEST_FLAGS) -k portable
 
 # The CUDA kernels, with no GPU. The first run of pytest records the calls that the second replays.
 test-cuda: export JSPARSE_EMULATOR_BUILD := $(abspath $(EMULATOR))

@@ -1,12 +1,13 @@
 """Argument checks that the whole library shares. Errors name the op, what it got and the fix."""
 
-import functools
 import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jsparse import _host
 
 INT32_MAX = 2**31 - 1
 
@@ -52,10 +53,13 @@ def as_host_or_traced(op: str, name: str, value: Any) -> Any:
     elif method := _densifier(value):
         raise TypeError(
             f"{op}: {name} must be dense, got a {type(value).__name__}. Convert it with "
-            f".{method}()."
+            f".{method}({'num_rows' if type(value).__name__ == 'RowSparse' else ''})."
         )
     elif isinstance(value, np.ma.MaskedArray):
-        raise TypeError(f"{op}: {name} is a masked array. Fill it first, with .filled().")
+        raise TypeError(
+            f"{op}: {name} is a masked array. Say what its masked elements hold, with "
+            ".filled(value): 0 for data, or -1 for indices that are padding."
+        )
     else:
         try:
             array = np.asarray(value)
@@ -67,15 +71,19 @@ def as_host_or_traced(op: str, name: str, value: Any) -> Any:
             raise ValueError(f"{op}: {name} is not a rectangular array: {error}") from None
     if not is_numeric(array.dtype):
         got = describe(value) if isinstance(value, np.ndarray | jax.Array) else type(value).__name__
-        raise TypeError(
-            f"{op}: {name} must be an array of numbers, got {got}. Convert it to one with a dtype "
-            "that JAX has, such as float32 or int32."
-        )
+        fix = " Convert it to one with a dtype that JAX has, such as float32, complex64 or int32."
+        fix *= bool(array.ndim)  # None, or a function, cannot be converted
+        raise TypeError(f"{op}: {name} must be an array of numbers, got {got}.{fix}")
     return array
 
 
 def as_array(op: str, name: str, value: Any) -> jax.Array:
     """`value` as a JAX array. Integers that JAX would silently wrap are an error."""
+    return _host.to_device(as_data(op, name, value))
+
+
+def as_data(op: str, name: str, value: Any) -> Any:
+    """Like `as_array`, but what is on the host stays there, in the dtype that JAX would give it."""
     if isinstance(value, jax.Array) and is_numeric(value.dtype):
         return value
     if isinstance(value, bool | int | float | complex):
@@ -86,11 +94,10 @@ def as_array(op: str, name: str, value: Any) -> jax.Array:
         low, high = int(array.min()), int(array.max())
         if low < jnp.iinfo(dtype).min or high > jnp.iinfo(dtype).max:
             raise ValueError(
-                f"{op}: {name} spans {low} to {high}, which does not fit {dtype}. Convert it to "
-                "floats, or set jax_enable_x64."
+                f"{op}: {name} spans {low} to {high}, which does not fit {dtype}. Set "
+                "jax_enable_x64, or convert it to floats, which rounds it."
             )
-    # On the CPU, asarray could share the caller's memory, and see later changes to it.
-    return jnp.array(array)
+    return array.astype(dtype, copy=False)
 
 
 def as_indices(op: str, name: str, value: Any, *, ndim: int | None = 1) -> Indices:
@@ -99,13 +106,24 @@ def as_indices(op: str, name: str, value: Any, *, ndim: int | None = 1) -> Indic
     if array.size == 0 and not is_traced(array):
         array = array.astype(np.int32)  # [] is float64 to NumPy
     if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(f"{op}: {name} must be integers, got {describe(array)}. Cast it to int32.")
+        fix = "If it holds whole numbers, convert it with .astype(int)."
+        if array.dtype == jnp.bool_:
+            fix = "For the positions of a mask, use nonzero."
+        raise TypeError(f"{op}: {name} must be integers, got {describe(array)}. {fix}")
     if ndim is not None and array.ndim != ndim:
+        fix = " For a stack of them, use jax.vmap." if array.ndim > ndim else ""
         raise ValueError(
             f"{op}: {name} must have {ndim} {'axis' if ndim == 1 else 'axes'}, got "
-            f"{describe(array)}. For a stack of them, use jax.vmap."
+            f"{describe(array)}.{fix}"
         )
     return array
+
+
+def how_to_make_float(*arrays: Any) -> str:
+    """The fix for arrays that must be real floating-point. A cast would drop an imaginary part."""
+    if any(jnp.issubdtype(array.dtype, jnp.complexfloating) for array in arrays):
+        return "Complex numbers are not supported here."
+    return "Convert integers and booleans with .astype(jnp.float32)."
 
 
 def check_range(
@@ -123,13 +141,13 @@ def check_range(
 def saturate_to_int32(indices: Indices) -> jax.Array:
     """int32 indices, in which any that do not fit have become the nearest that does."""
     own = jnp.iinfo(indices.dtype)
-    xp: Any = jnp if is_traced(indices) else np
+    xp, indices = _host.numpy_or_jax(indices)
     clipped = xp.clip(indices, max(own.min, -INT32_MAX), min(own.max, INT32_MAX))
-    return jnp.asarray(clipped.astype(np.int32))
+    return _host.to_device(clipped.astype(np.int32))
 
 
 # Jitted, so that the gather is dead code in an eager call too.
-@functools.partial(jax.jit, static_argnames="bound")
+@_host.jit("bound", inline=False)
 def report_to_checkify(indices: jax.Array, bound: int) -> None:
     """Lets `checkify.index_checks` report indices outside [0, bound).
 
@@ -144,7 +162,7 @@ def report_to_checkify(indices: jax.Array, bound: int) -> None:
 
 def pad_out_of_range(indices: Indices, bound: int) -> jax.Array:
     """int32 indices, in which any outside [0, bound) have become the padding, -1."""
-    narrow = saturate_to_int32(indices)
+    narrow = _host.unfoldable(saturate_to_int32(indices))
     report_to_checkify(jnp.where(narrow == -1, 0, narrow), bound)
     return jnp.where((narrow >= 0) & (narrow < bound), narrow, -1)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jsparse import optim
 from jsparse._formats.compressed import BSR, CSR
+from jsparse._formats.gated import unmarked
 from jsparse._formats.hot_ids import HotIds
 from jsparse._formats.pattern import DynamicPattern, StaticPattern
 from jsparse._formats.row_sparse import RowSparse
@@ -60,8 +61,9 @@ def _from_json(data: bytes) -> Any:
     return _as_tuples(json.loads(bytes(data)))
 
 
-def _pattern_to_bytes(pattern: StaticPattern | None) -> bytes:
+def _pattern_to_bytes(static: Any) -> bytes:
     """The bytes that its digest is taken of; none for a dynamic matrix."""
+    pattern = unmarked(static)
     return b"" if pattern is None else b"".join(pattern._stored_form())
 
 

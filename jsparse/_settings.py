@@ -38,7 +38,7 @@ def as_number(op: str, name: str, value: Any, allowed: Range) -> Any:
 def as_flag(op: str, name: str, value: Any) -> bool:
     """Not just anything with a truth value: the string "false" is true."""
     if not isinstance(value, bool | np.bool_):
-        fix = " Under jax.jit, make it a static argument." if isinstance(value, jax.Array) else ""
+        fix = " Under jax.jit, make it a static argument." if _checks.is_traced(value) else ""
         raise TypeError(f"{op}: {name} must be True or False, got {_checks.describe(value)}.{fix}")
     return bool(value)
 
@@ -53,13 +53,13 @@ def as_schedule(op: str, learning_rate: Any) -> Callable[[jax.Array], Any]:
 
 def as_key(op: str, key: Any) -> jax.Array:
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
+    are_keys = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    if are_keys and shape == ():
         return key
     if dtype == jnp.uint32 and len(shape or ()) == 1:
         return jax.random.wrap_key_data(key)
-    raise TypeError(
-        f"{op}: key must be one PRNG key, got {_checks.describe(key)}. Use jax.random.key(seed)."
-    )
+    fix = "For several keys, use jax.vmap." if are_keys else "Use jax.random.key(seed)."
+    raise TypeError(f"{op}: key must be one PRNG key, got {_checks.describe(key)}. {fix}")
 
 
 def check_choice(op: str, name: str, value: Any, choices: Collection[str]) -> None:

@@ -4,18 +4,18 @@ Each function gives the values of a `CSR`, or of a `BSR` if the blocks are large
 zeros for padding.
 """
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jsparse import _checks, _settings
+from jsparse import _checks, _host, _settings
 from jsparse._formats import slots
 from jsparse._formats.pattern import Pattern
 from jsparse._ops.arguments import check_pattern
 from jsparse._ops.assemble import values_at
+from jsparse._primitives.axes import automatic, reshaped
 from jsparse._primitives.products import accumulator_dtype
 
 __all__ = ["identity", "orthogonal", "variance_scaling"]
@@ -44,11 +44,12 @@ def identity(pattern: Pattern, *, scale: Any = 1.0, dtype: Any = jnp.float32) ->
     scale = _settings.as_number(op, "scale", scale, "finite")
     dtype = _settings.as_float_dtype(op, dtype)
     (rows, cols), (height, width) = pattern._coordinates(op), pattern.block_shape
-    within = np.arange(height)[None, :, None] - np.arange(width)[None, None, :]
-    offsets = jnp.asarray(rows * height - cols * width)[:, None, None] + within
-    ones = slots.keep(
-        slots.is_first(slots.index_of(op, pattern)), offsets % max(min(pattern.shape), 1) == 0
-    )
+    period = max(min(pattern.shape), 1)
+    within = np.subtract.outer(np.arange(height), np.arange(width)) % period
+    first = slots.is_first(slots.index_of(op, pattern))
+    xp, rows, cols, first, within = _host.numpy_or_jax(rows, cols, first, within)
+    corners = xp.where(first, (cols.astype(int) * width - rows.astype(int) * height) % period, -1)
+    ones = _host.unfoldable(corners[:, None, None] == within[None])
     return slots.as_values(jnp.where(ones, scale, 0).astype(dtype))
 
 
@@ -87,9 +88,10 @@ def variance_scaling(
     # A matrix of one row has a fan-in of 1.
     draw = jax.nn.initializers.variance_scaling(1.0, "fan_in", distribution)  # type: ignore[arg-type]
     blocks = draw(key, (1, index.capacity * height * width), accumulator_dtype(dtype))
-    blocks = blocks.reshape(-1, height, width)
+    blocks = reshaped(blocks, (index.capacity, height, width), ())
     entries = index.column_indptr[index.indices + 1] - index.column_indptr[index.indices]
-    deviations = jnp.sqrt(scale / (height * jnp.maximum(entries, 1).astype(blocks.dtype)))
+    fan_in = height * jnp.maximum(_host.unfoldable(entries), 1).astype(blocks.dtype)
+    deviations = jnp.sqrt(jnp.asarray(scale, blocks.dtype) / fan_in)
     blocks = slots.keep(index.indices >= 0, blocks * slots.per_slot(deviations, blocks))
     return slots.as_values(blocks.astype(dtype))
 
@@ -134,7 +136,7 @@ def orthogonal(
     else:
         in_column_order = index.column_slots[first[index.column_slots]]
         values = slots.as_values(_by_block_column(key, pattern, in_column_order, wide))
-    return (scale * values).astype(dtype)
+    return (jnp.asarray(scale, wide) * values).astype(dtype)
 
 
 def _by_block_column(key: jax.Array, pattern: Pattern, used: np.ndarray, dtype: Any) -> jax.Array:
@@ -148,18 +150,25 @@ def _by_block_column(key: jax.Array, pattern: Pattern, used: np.ndarray, dtype: 
     for length in np.unique(lengths[counts > 0]).tolist():
         own = (lengths == length) & (counts > 0)
         stored = np.arange(length) < counts[own, None]
-        stacks = _orthonormal(jax.random.fold_in(key, length), stored, height, width, dtype)
-        blocks = blocks.at[used[np.repeat(own, counts)]].set(stacks[np.nonzero(stored)])
+        places = np.full(stored.shape, pattern.capacity, np.int32)
+        places[stored] = used[np.repeat(own, counts)]
+        blocks = _with_orthonormal(blocks, key, places)
     return blocks
 
 
-@functools.partial(jax.jit, static_argnames=("height", "width", "dtype"))
-def _orthonormal(key: jax.Array, stored: Any, height: int, width: int, dtype: Any) -> jax.Array:
-    """[columns, length, height, width]: stacks of blocks, which are zero where not `stored`."""
-    blocks = jax.random.normal(key, (*stored.shape, height, width), dtype) * stored[..., None, None]
+@_host.jit(inline=False)
+@automatic
+def _with_orthonormal(values: jax.Array, key: jax.Array, places: Any) -> jax.Array:
+    """Fills a stack of blocks for each row of slots in `places`, where the capacity is padding."""
+    (capacity, height, width), dtype = values.shape, values.dtype
+    key = jax.random.fold_in(key, places.shape[1])
+    blocks = jax.random.normal(key, (*places.shape, height, width), dtype)
+    blocks *= (places < capacity)[..., None, None].astype(dtype)
     stacks = jax.lax.collapse(blocks, 1, 3)
     is_wide = stacks.shape[1] < width
     q, r = jnp.linalg.qr(stacks.mT if is_wide else stacks)
     # The signs make the distribution uniform.
     q = jnp.where(jnp.diagonal(r, axis1=1, axis2=2)[:, None] < 0, -q, q)
-    return (q.mT if is_wide else q).reshape(blocks.shape)
+    # Padding goes to a spare slot: checkify would report a write that is dropped.
+    values = jnp.pad(values, ((0, 1), (0, 0), (0, 0)))
+    return values.at[places].set((q.mT if is_wide else q).reshape(blocks.shape))[:-1]

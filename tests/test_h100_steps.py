@@ -133,6 +133,21 @@ class TableTest(h100.TestCase):
         self.assertLess(program.temporary_bytes, public_ops.rows_of(bags, 5))
 
 
+def export(function, *arguments):
+    checks = jsparse.disabled_export_checks()
+    return jax.export.export(jax.jit(function), platforms=["cuda"], disabled_checks=checks)(
+        *arguments
+    )
+
+
+def sample_heads(q, k):
+    return jax.vmap(lambda q, k: jsparse.sddmm(q, k.T, public_ops.pattern()).values)(q, k)
+
+
+def train_gradient(table, ids):
+    return jax.grad(lambda table: jnp.sin(jsparse.embedding_bag(table, ids)).sum())(table)
+
+
 class ExportTest(h100.TestCase):
     @parameterized.product(dim=(64, 50), ragged=(False, True))
     def test_symbolic_batch_reserves_little(self, dim, ragged):
@@ -141,15 +156,23 @@ class ExportTest(h100.TestCase):
         def arguments(bags):
             return (table, ints(20 * bags), ints(bags + 1)) if ragged else (table, ints(bags, 20))
 
-        export = jax.export.export(
-            jax.jit(jsparse.embedding_bag),
-            platforms=["cuda"],
-            disabled_checks=jsparse.disabled_export_checks(),
-        )
-        exported = export(*arguments(*jax.export.symbolic_shape("bags")))
+        exported = export(jsparse.embedding_bag, *arguments(*jax.export.symbolic_shape("bags")))
         self.assertLess(h100.compile(exported.call, *arguments(8)).temporary_bytes, 5 << 20)
         large = h100.compile(exported.call, *arguments(100_000))
         self.assertLess(large.temporary_bytes, 100_000 * 20 * dim * 4 / 4)
+
+    @parameterized.parameters(
+        (sample_heads, lambda n: [floats(n, public_ops.SIDE, 10)] * 2, 1024),
+        (jsparse.embedding_bag, lambda n: [floats(n, 50), ints(8, 20)], 50_000_000),
+        (jsparse.embedding_bag, lambda n: [floats(n, 64), ints(8, 20)], 200_000_000),
+        (jsparse.embedding_bag, lambda n: [floats(100_000_000, 128), ints(n, 20)], 1000),
+        (train_gradient, public_ops.train, 4096),
+    )
+    def test_symbolic_sizes_do_not_overflow(self, function, arguments, size):
+        exported = export(function, *arguments(*jax.export.symbolic_shape("n")))
+        direct = h100.compile(function, *arguments(size)).temporary_bytes
+        reserved = h100.compile(exported.call, *arguments(size)).temporary_bytes
+        self.assertLess(reserved, 4 * direct + (64 << 20))
 
     def test_released_program_compiles(self):
         program = stored_cuda.released_program()

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -10,7 +11,7 @@ import jax
 import jaxlib.version
 
 from jsparse import __main__ as self_check
-from jsparse._native import libraries
+from jsparse._native import backends, libraries
 from jsparse._primitives import chunks
 
 from support import base
@@ -47,6 +48,20 @@ class LibraryTest(base.TestCase):
         self.enterContext(mock.patch.object(jaxlib.version, "__version__", "0.9.0"))
         with self.assertRaisesRegex(libraries.LibraryError, "newer than the installed 0.9.0"):
             libraries.load("baseline", path, "cpu", "too_new")
+
+    def test_library_that_lacks_a_declared_op_is_refused(self):
+        self.enterContext(mock.patch.object(libraries, "_CPU_OPS", ("spmm", "spgemv")))
+        with self.assertRaisesRegex(libraries.LibraryError, "baseline.so lacks spgemv.*Reinstall"):
+            libraries.load("baseline", libraries.find("baseline"), "cpu", "incomplete")
+
+    def test_op_that_no_back_end_declares_is_an_error(self):
+        with self.assertRaisesRegex(ValueError, "No back end declares the op 'spnm'"):
+            backends.find_kernel("native", "cpu", "spnm")
+
+    def test_every_handler_is_declared(self):
+        sources = "".join(path.read_text() for path in (base.ROOT / "csrc/ffi").glob("*.cc"))
+        handlers = re.findall(r"XLA_FFI_Error\* jsparse_(\w+)\(", sources)
+        self.assertCountEqual(handlers, libraries._OPS)
 
     def test_unknown_instruction_set_is_an_error(self):
         result = base.run_python("-c", "import jsparse", JSPARSE_ISA="avx9")

@@ -1,10 +1,13 @@
 """Layouts and initial values."""
 
 import itertools
+import tracemalloc
+import zlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from absl.testing import parameterized
 
 from jsparse import BSR, CSR, Pattern, init, layouts
@@ -147,3 +150,80 @@ class InitTest(base.TestCase):
             values = jax.jit(lambda key, make=make: make(key, pattern, dtype=jnp.bfloat16))(key)
             self.assertEqual(values.dtype, jnp.bfloat16)
             self.assert_equal(values, np.zeros((1, 2, 2)))
+
+
+def near(queries, keys):
+    return (keys <= queries) & (keys > queries - 100)
+
+
+ALL = {
+    "random": lambda shape, **own: layouts.random(shape, 0.03, seed=1, **own),
+    "mostly_full": lambda shape, **own: layouts.random(shape, 0.8, seed=1, **own),
+    "balanced": lambda shape, **own: layouts.balanced(shape, 0.3, seed=1, **own),
+    "barabasi_albert": lambda shape, **own: layouts.barabasi_albert(shape, 2, seed=1, **own),
+    "watts_strogatz": lambda shape, **own: layouts.watts_strogatz(shape, 2, 0.5, seed=1, **own),
+    "causal": lambda shape, **own: layouts.causal(shape, (3, 2), **own),
+    "sliding_window": lambda shape, **own: layouts.sliding_window(shape, (2, 1), **own),
+    "strided": lambda shape, **own: layouts.strided(shape, 5, **own),
+    "global_tokens": lambda shape, **own: layouts.global_tokens(shape, [0, 20], **own),
+    "from_predicate": lambda shape, **own: layouts.from_predicate(shape, near, (16, 32), **own),
+}
+
+
+class SparseLayoutTest(base.TestCase):
+    @parameterized.product(name=list(ALL), shape=((12, 30), (30, 12)))
+    def test_has_the_blocks_of_the_mask(self, name, shape):
+        mask, sparse = ALL[name](shape), ALL[name](shape, sparse=True)
+        self.assertEqual((sparse.format, sparse.dtype, sparse.nnz), ("csr", bool, mask.sum()))
+        self.assert_equal(sparse.toarray(), mask)
+        self.assertEqual(Pattern.from_mask(sparse, (2, 2)), Pattern.from_mask(mask, (2, 2)))
+
+    def test_seeds_give_the_released_layouts(self):
+        """Checkpoints name a pattern by its digest, and users rebuild it from its seed."""
+        masks = b"".join(make((12, 30)).tobytes() for make in ALL.values())
+        self.assertEqual(zlib.crc32(masks), 1888394183)
+
+    def test_union_and_intersection(self):
+        first, second = (ALL[name]((12, 30)) for name in ("causal", "strided"))
+        a, b = (ALL[name]((12, 30), sparse=True) for name in ("causal", "strided"))
+        self.assertEqual(Pattern.from_mask(a + b), Pattern.from_mask(first | second))
+        self.assertEqual(Pattern.from_mask(a * b), Pattern.from_mask(first & second))
+
+    def test_scipy_mask_means_its_non_zeros(self):
+        mask = scipy.sparse.csr_array(([1.0, 0.0, 2.0, 1.0, -1.0], [2, 1, 0, 1, 1], [0, 3, 5]))
+        self.assertEqual(Pattern.from_mask(mask), Pattern.from_mask([[1, 0, 1], [0, 0, 0]]))
+        self.assertEqual(mask.nnz, 5)
+
+    @parameterized.parameters(False, True)
+    def test_predicate_is_asked_only_near_its_candidates(self, sparse):
+        asked = []
+
+        def counted(queries, keys):
+            asked.append(queries.size * keys.size)
+            return near(queries, keys)
+
+        shape = (128, 128)
+        window = layouts.sliding_window(shape, (2, 1), sparse=not sparse)
+        found = layouts.from_predicate(shape, counted, (32, 32), within=window, sparse=sparse)
+        expected = layouts.sliding_window(shape, (2, 0))  # the predicate alone reaches further
+        self.assert_equal(found.toarray() if sparse else found, expected)
+        self.assertLess(sum(asked), 2 * window.sum() * 32 * 32)
+
+    def test_huge_layouts_cost_only_their_blocks(self):
+        shape = (100_000, 100_000)
+        tracemalloc.start()
+        self.addCleanup(tracemalloc.stop)
+        for layout in (
+            layouts.random(shape, 1e-5, seed=0, sparse=True),
+            layouts.balanced(shape, 1e-5, seed=0, sparse=True),
+            layouts.sliding_window(shape, 0, sparse=True),
+            layouts.strided(shape, 100_000, sparse=True),
+        ):
+            self.assertEqual(Pattern.from_mask(layout).capacity, 100_000)
+        self.assertLess(tracemalloc.get_traced_memory()[1], 30e6)
+
+    def test_slow_ways_warn_first(self):
+        with self.assertRaisesRegex(RuntimeWarning, "9.3 GiB. Pass sparse=True"):
+            layouts.random((100_000, 100_000), 1e-4, seed=0)
+        with self.assertRaisesRegex(RuntimeWarning, "1e.12 pairs.*`within`"):
+            layouts.from_predicate((8192, 8192), near, (128, 128))

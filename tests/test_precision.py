@@ -47,6 +47,14 @@ class PrecisionTest(base.TestCase):
                 with jax.default_matmul_precision(setting):
                     self.assertEqual(lower(), {expected}, setting)
 
+    @parameterized.parameters(("tensorfloat32", "HIGH"), ("bfloat16", "DEFAULT"))
+    def test_portable_product_gets_what_a_dense_one_does(self, setting, expected):
+        W = jsparse.BSR(np.ones((2, 8, 8), np.float32), PATTERN)
+        with jax.default_matmul_precision(setting):
+            for left in (W, X):
+                text = jax.jit(lambda W, x: W @ x).trace(left, X).lower(lowering_platforms=("tpu",))
+                self.assertIn(f"precision = [{expected}, {expected}]", text.as_text())
+
     @parameterized.parameters(("highest", "bfloat16", "false"), ("default", "highest", "true"))
     def test_argument_overrides_the_setting(self, precision, setting, expected):
         with jax.default_matmul_precision(setting):

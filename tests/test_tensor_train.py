@@ -1,5 +1,6 @@
 """Lookups in a TTEmbedding: values, derivatives, training, transformations and scratch."""
 
+import contextlib
 import functools
 import math
 import re
@@ -43,8 +44,19 @@ def problem(cores, size=24, hot=0.3):
     return table, tables.random_bags(table.num_rows, size=size, hot=hot), normal(6, table.shape[1])
 
 
+@contextlib.contextmanager
 def chunks_of(size):
-    return mock.patch.multiple(tensor_train, _CHUNK_BYTES=size, _WHOLE_BYTES=size)
+    """A trace that is cached from other tests would not be cut so."""
+    jax.clear_caches()
+    with mock.patch.multiple(tensor_train, _CHUNK_BYTES=size, _WHOLE_BYTES=size):
+        yield
+    jax.clear_caches()
+
+
+def most_chunks(function, *arguments):
+    """The length of its longest loop."""
+    lengths = re.findall(r"length=(\d+)", str(function.trace(*arguments).jaxpr))
+    return max(map(int, lengths), default=1)
 
 
 class LookupTest(base.TestCase):
@@ -93,8 +105,6 @@ class LookupTest(base.TestCase):
         self.enterContext(
             mock.patch.object(jax.lax, "platform_dependent", lambda x, cpu, default: default(x))
         )
-        jax.clear_caches()
-        self.addCleanup(jax.clear_caches)
         arguments = problem(trains.random_cores((9, 3, 8), (2, 4, 4), (8, 8)), size=130, hot=0)
         lengths = set(re.findall(r"length=(\d+)", str(with_gradients.trace(*arguments).jaxpr)))
         self.assertEqual(lengths, {"2"} if gpu_bytes == 40_000 else set())
@@ -182,8 +192,9 @@ class TransformationTest(base.TestCase):
             return trains.pool(own, ROWS, bags, "sum", DY)
 
         expected = jax.tree.map(lambda a, b: (a - b) / 2e-5, moved(1e-5), moved(-1e-5))
-        results = derivatives(TTEmbedding(cores, ROWS), TTEmbedding(tangents, ROWS))
-        self.assert_close(results, (expected, expected[1]), 1e-8)
+        arguments = TTEmbedding(cores, ROWS), TTEmbedding(tangents, ROWS)
+        self.assertGreater(most_chunks(derivatives, *arguments), 1)
+        self.assert_close(derivatives(*arguments), (expected, expected[1]), 1e-8)
 
     @backends.on_each(NATIVE)
     def test_vmap_gives_a_batch_of_tables(self):
@@ -201,9 +212,16 @@ class TransformationTest(base.TestCase):
         mesh = jax.make_mesh((2,), ("bags",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
         specs = {"mesh": mesh, "in_specs": (P(), P("bags")), "out_specs": P("bags")}
         function = jax.shard_map(embedding_bag, **specs)
-        grad = jax.jit(jax.grad(lambda t: (function(t, BAGS.ids.reshape(6, 4)) * DY).sum()))(TABLE)
+        gradient = jax.jit(jax.grad(lambda t: (function(t, BAGS.ids.reshape(6, 4)) * DY).sum()))
+        self.assertGreater(most_chunks(gradient, TABLE), 1)
         bags = tables.Bags(BAGS.ids, np.arange(7) * 4, None)
-        self.assert_close(grad, trains.pool(CORES, ROWS, bags, "sum", DY)[1])
+        self.assert_close(gradient(TABLE), trains.pool(CORES, ROWS, bags, "sum", DY)[1])
+
+    def test_gradient_keeps_no_partial_products(self):
+        table = jax.eval_shape(lambda: TTEmbedding.create(jax.random.key(0), 11_000_000, 64, 32))
+        ids = jax.ShapeDtypeStruct((16384, 2), np.int32)
+        kept = jax.eval_shape(lambda t, i: jax.vjp(lambda t: embedding_bag(t, i), t)[1], table, ids)
+        self.assertLess(sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept)), 16e6)
 
     def test_export_with_a_symbolic_batch(self):
         ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 2"), np.int32)

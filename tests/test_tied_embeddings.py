@@ -1,5 +1,7 @@
 """A sparse matrix as an embedding table, and as the output projection too."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,17 +9,27 @@ from absl.testing import parameterized
 from jax.experimental import checkify
 
 from jsparse import CSR, embedding_bag
+from jsparse._ops import sparse_rows
 
 from support import base
 from support.matrices import Sample, normal
 
 
 class TiedEmbeddingTest(base.TestCase):
-    @parameterized.parameters(
-        ((1, 1), False, False), ((1, 1), True, True), ((2, 3), False, True), ((2, 3), True, False)
+    @parameterized.product(
+        [
+            {"block": (1, 1), "dynamic": False, "transposed": False},
+            {"block": (1, 1), "dynamic": True, "transposed": True},
+            {"block": (2, 3), "dynamic": False, "transposed": True},
+            {"block": (2, 3), "dynamic": True, "transposed": False},
+        ],
+        in_panels=(False, True),
     )
-    def test_both_gradients_land_on_one_set_of_values(self, block, dynamic, transposed):
+    def test_both_gradients_land_on_one_set_of_values(self, block, dynamic, transposed, in_panels):
         """Rows and columns hold more entries than the lookup reads at once."""
+        if in_panels:
+            self.enterContext(mock.patch.object(sparse_rows, "_PANEL_ELEMENTS", 12))
+        jax.clear_caches()
         sample = Sample(block, (5, 4), entries=30, dynamic=dynamic)
         table = sample.dense().T if transposed else sample.dense()
         ids = np.array([[0, 3, 3], [2, -1, 1], [-1, -1, -1], [3, len(table) - 1, 2]])
@@ -41,6 +53,7 @@ class TiedEmbeddingTest(base.TestCase):
 
         expected = hidden @ table.T, sample.sample(dtable.T if transposed else dtable), dweights
         self.assert_close(run(sample.sparse(), ids), expected, 1e-5)
+        self.assertEqual("scan[" in str(run.trace(sample.sparse(), ids).jaxpr), in_panels)
 
     def test_modes_see_the_zeros_that_are_not_stored(self):
         table = CSR.from_dense(np.float32([[-1, 0], [-3, -2], [0, 0]]))
@@ -66,3 +79,13 @@ class TiedEmbeddingTest(base.TestCase):
         step = jax.grad(lambda W, ids: (embedding_bag(W.T, ids) ** 2).sum())
         program = jax.jit(step).lower(table, np.zeros((64, 4), np.int32)).compile()
         self.assertLess(program.memory_analysis().temp_size_in_bytes, 512 * len(at) * 4 / 20)
+
+    @parameterized.parameters((4096, 1), (128, 32))
+    def test_wide_rows_are_never_all_dense(self, *bags):
+        edges = jax.ShapeDtypeStruct((1_000_000,), np.int32)
+        table = jax.eval_shape(
+            lambda i: CSR.from_coo(i, i, i.astype(np.float32), (100_000, 20_000)), edges
+        )
+        program = jax.jit(embedding_bag).lower(table, np.zeros(bags, np.int32)).compile()
+        # The 4096 rows would be 328 MB.
+        self.assertLess(program.memory_analysis().temp_size_in_bytes, 64e6)

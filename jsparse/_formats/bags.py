@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jsparse import _checks
+from jsparse import _checks, _host
 from jsparse._primitives import axes, bags
 from jsparse._primitives.clean_offsets import clean_offsets
 
@@ -20,10 +20,8 @@ class Bags(NamedTuple):
 
 def as_int32(indices: _checks.Indices) -> jax.Array:
     """Nothing wraps. Concrete indices stay so inside a trace, to be checked against their table."""
-    if isinstance(indices, np.ndarray):
-        with jax.ensure_compile_time_eval():
-            return _checks.saturate_to_int32(indices)
-    return indices if indices.dtype == jnp.int32 else _checks.saturate_to_int32(indices)
+    is_ready = isinstance(indices, jax.Array) and indices.dtype == jnp.int32
+    return _host.to_device(indices) if is_ready else _checks.saturate_to_int32(indices)
 
 
 def checked(op: str, ids: Any, offsets: Any, rows: int | None) -> tuple[Any, Any]:
@@ -46,7 +44,8 @@ def checked(op: str, ids: Any, offsets: Any, rows: int | None) -> tuple[Any, Any
         bound = _checks.INT32_MAX if rows is None else rows
         _checks.check_range(op, "ids", used, bound, hint, low=-1)
     elif rows is not None and not jax.export.is_symbolic_dim(rows):
-        used = as_int32(ids) if offsets is None else bags.in_bags(as_int32(ids), as_int32(offsets))
+        used, ends = _host.unfoldable(jax.tree.map(as_int32, (ids, offsets)))
+        used = used if ends is None else bags.in_bags(used, ends)
         _checks.report_to_checkify(jnp.where(used == -1, 0, used), rows)
     return ids, offsets
 

@@ -2,13 +2,12 @@
 
 from typing import Any, Self, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from jsparse import _checks
+from jsparse import _checks, _host
+from jsparse._formats import orders, validation
 from jsparse._formats import pattern as patterns
-from jsparse._formats import validation
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.pattern import Pattern
 from jsparse._formats.validation import Shape
@@ -59,10 +58,10 @@ class CSR(SparseMatrix):
         A SciPy CSR also keeps its order, so `values` lines up with its `data`.
         """
         op = "CSR.from_scipy"
-        _check_scipy(op, matrix)
+        validation.check_scipy(op, matrix)
         if matrix.format == "csr":
             return _from_compressed(cls, op, matrix, (1, 1))
-        coo = _convertible(op, matrix).tocoo()
+        coo = validation.convertible(op, matrix).tocoo()
         return _from_coo(cls, op, coo.row, coo.col, coo.data, coo.shape, ndim=1)
 
     @classmethod
@@ -79,8 +78,7 @@ class CSR(SparseMatrix):
             return _from_compressed(cls, op, matrix, (1, 1))
         if matrix.n_sparse != 2:
             matrix = matrix.update_layout(n_batch=0, n_dense=0)
-        indices = _checks.as_indices(op, "indices", matrix.indices, ndim=2)
-        xp: Any = jnp if _checks.is_traced(indices) else np
+        xp, indices = _host.numpy_or_jax(_checks.as_indices(op, "indices", matrix.indices, ndim=2))
         # BCOO pads with indices past the end, and counts negative ones from it.
         shape, indices = np.array(matrix.shape), indices.astype(int)
         indices = xp.where(indices < 0, indices + shape[None], indices)
@@ -125,10 +123,10 @@ class BSR(SparseMatrix):
     def from_scipy(cls, matrix: Any, block_shape: Shape | None = None) -> Self:
         """Converts a SciPy BSR as it is, or any SciPy sparse matrix to the given `block_shape`."""
         op = "BSR.from_scipy"
-        _check_scipy(op, matrix)
+        validation.check_scipy(op, matrix)
         if block_shape is not None:
             _, block_shape, _ = validation.shapes(op, matrix.shape, block_shape)
-            matrix = _convertible(op, matrix).tobsr(blocksize=block_shape)
+            matrix = validation.convertible(op, matrix).tobsr(blocksize=block_shape)
         elif matrix.format != "bsr":
             raise TypeError(
                 f"{op}: a {type(matrix).__name__} has no blocks. Pass block_shape, or use "
@@ -150,30 +148,6 @@ def from_blocks(blocks: Any, pattern: Pattern) -> CSR | BSR:
     return BSR._unchecked(blocks, pattern)
 
 
-def _check_scipy(op: str, matrix: Any) -> None:
-    if not scipy.sparse.issparse(matrix):
-        raise TypeError(
-            f"{op}: expected a SciPy sparse array or matrix, got {type(matrix).__name__}. For a "
-            "dense one, use from_dense."
-        )
-    if matrix.ndim != 2:
-        raise ValueError(f"{op}: expected 2 axes, got shape {matrix.shape}. Reshape it first.")
-
-
-def _convertible(op: str, matrix: Any) -> Any:
-    """SciPy's conversions crash on indices that its constructors let through, or of odd types."""
-    if matrix.format == "coo":
-        for name, bound in zip(("row", "col"), matrix.shape, strict=True):
-            _checks.check_range(op, name, getattr(matrix, name), bound, "Check the shape.")
-    elif matrix.format in ("csr", "csc", "bsr"):
-        _, _, grid = validation.shapes(op, matrix.shape, getattr(matrix, "blocksize", (1, 1)))
-        grid = grid[::-1] if matrix.format == "csc" else grid
-        indptr, indices = validation.compressed_rows(op, matrix.indptr, matrix.indices, grid)
-        used = indptr[-1]
-        return type(matrix)((matrix.data[:used], indices[:used], indptr), shape=matrix.shape)
-    return matrix
-
-
 def _from_compressed(cls: type[_Matrix], op: str, matrix: Any, block_shape: Shape) -> _Matrix:
     pattern = patterns.from_csr(op, matrix.indptr, matrix.indices, matrix.shape, block_shape)
     return cls(_checks.as_array(op, "data", matrix.data), pattern)
@@ -182,14 +156,12 @@ def _from_compressed(cls: type[_Matrix], op: str, matrix: Any, block_shape: Shap
 def _from_coo(
     cls: type[_Matrix], op: str, rows: Any, cols: Any, values: Any, shape: Shape, *, ndim: int
 ) -> _Matrix:
-    values, rows = _checks.as_array(op, "values", values), _checks.as_indices(op, "rows", rows)
+    values, rows = _checks.as_data(op, "values", values), _checks.as_indices(op, "rows", rows)
     if values.ndim != ndim or len(values) != len(rows):
         expected = f"({len(rows)},{' block rows, block columns' if ndim == 3 else ''})"
         raise ValueError(f"{op}: {len(rows)} entries need values {expected}, got {values.shape}.")
     pattern, order = patterns.from_coo(op, rows, cols, shape, values.shape[1:] or (1, 1))
-    return cls(
-        replicated(values).at[order].get(unique_indices=True) if len(values) else values, pattern
-    )
+    return cls(orders.reorder(replicated(values), order), pattern)
 
 
 def _nonzero_blocks(op: str, matrix: Any, block_shape: Any) -> tuple[Pattern, np.ndarray]:

@@ -87,7 +87,7 @@ def _merge(
     """The distinct ids of the summary and of `ids`, ascending and then -1, and their counts."""
     ids, counts = jnp.concatenate([hot.counted_ids, ids]), jnp.concatenate([hot.counts, counts])
     found = distinct(ids, bags.even_offsets(1, ids.size), rows, "local_ids")
-    return found.row_ids, _totals(found.local_ids, counts, len(found.row_ids))
+    return found.row_ids, _totals(found.local_ids, counts, found.row_ids.shape[0])
 
 
 def _totals(positions: jax.Array, counts: jax.Array, size: int) -> jax.Array:

@@ -1,6 +1,7 @@
 """What CSR and BSR share: values on a pattern, as a pytree."""
 
 import functools
+import numbers
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -9,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import GetAttrKey
 
-from jsparse import _checks, _settings
+from jsparse import _checks, _host, _settings
+from jsparse._formats import equality, orders
+from jsparse._formats.gated import GatedMark
 from jsparse._formats.pattern import Pattern, StaticPattern
 from jsparse._formats.validation import Shape
-from jsparse._primitives.axes import replicated
+from jsparse._primitives.axes import out_sharding, replicated, reshaped
 from jsparse._primitives.index import Index
 from jsparse._primitives.products import accumulator_dtype
 
@@ -30,8 +33,10 @@ class SparseMatrix:
     _transpose_of: Self | None = None
     _values: Any = None
     _pattern: Pattern | None = None
-    # Set by `gate`: the index with closed slots hidden. It is not part of the pytree, since it
-    # holds only while those slots' values are zero.
+    # Products skip the blocks of zeros in a matrix that comes from `gate`.
+    _is_gated = False
+    # Its index with the closed slots hidden, which saves looking for them. It is not part of the
+    # pytree, since it holds only while those slots' values are zero.
     _gated_index: Index | None = None
 
     def __init_subclass__(cls) -> None:
@@ -48,14 +53,14 @@ class SparseMatrix:
             )
         values = _checks.as_array(op, "values", values)
         if pattern.capacity == 1 and values.shape[:1] == (0,) and _may_be_empty(pattern):
-            values = jnp.zeros((1, *values.shape[1:]), values.dtype)
+            values = _host.to_device(np.zeros((1, *values.shape[1:]), values.dtype))
         self._values, self._pattern = values, pattern
         self._checked_values(op)
 
     @classmethod
-    def _unchecked(cls, values: Any, pattern: Any) -> Self:
+    def _unchecked(cls, values: Any, pattern: Any, is_gated: bool = False) -> Self:
         matrix = object.__new__(cls)
-        matrix._values, matrix._pattern = values, pattern
+        matrix._values, matrix._pattern, matrix._is_gated = values, pattern, is_gated
         return matrix
 
     @classmethod
@@ -70,8 +75,8 @@ class SparseMatrix:
         if source is None or self._values is not None:
             return self._values
         slots = source.pattern._index("T").column_slots
-        values = replicated(source._checked_values("T")).at[slots].get(unique_indices=True)
-        values = values.mT if values.ndim == 3 else values
+        values = orders.reorder(replicated(source._checked_values("T")), slots)
+        values = _host.to_device(values.swapaxes(1, 2) if values.ndim == 3 else values)
         if not _checks.is_traced(values):  # a tracer must not outlive its trace
             self._values = values
         return values
@@ -108,7 +113,7 @@ class SparseMatrix:
         """
         if self._transpose_of is not None:
             return self._transpose_of
-        transpose = self._unchecked(None, None)
+        transpose = self._unchecked(None, None, self._is_gated)
         transpose._transpose_of = self
         return transpose
 
@@ -119,20 +124,24 @@ class SparseMatrix:
     def astype(self, dtype: Any) -> Self:
         """A matrix with this pattern, and its values converted."""
         _settings.as_dtype("astype", dtype)
-        return self._map(lambda matrix: matrix.values.astype(dtype))
+        result = self._map(lambda matrix: matrix.values.astype(dtype))
+        (result._transpose_of or result)._gated_index = (self._transpose_of or self)._gated_index
+        return result
 
     def dynamic(self, capacity: int | None = None) -> Self:
         """This matrix with its indices as leaves, padded to `capacity` slots if that is given."""
         pattern = self.pattern.dynamic(capacity)
         values = self._checked_values("dynamic")
         if pattern.capacity != len(values):
-            padding = [(0, pattern.capacity - len(values), 0)] + [(0, 0, 0)] * (values.ndim - 1)
-            values = jax.lax.pad(replicated(values), jnp.zeros((), values.dtype), padding)
-        return self._unchecked(values, pattern)
+            xp, values = _host.numpy_or_jax(values=[replicated(values)])
+            kept = values[: pattern.capacity]
+            spare = xp.zeros_like(kept, shape=(pattern.capacity - len(kept), *kept.shape[1:]))
+            values = _host.to_device(xp.concatenate([kept, spare]))
+        return self._unchecked(values, pattern, self._is_gated)
 
     def static(self) -> Self:
         """This matrix with a constant pattern, so that its values are its only leaf."""
-        return self._unchecked(self.values, self.pattern.static())
+        return self._unchecked(self.values, self.pattern.static(), self._is_gated)
 
     def to_dense(self) -> jax.Array:
         """The dense matrix. Duplicate entries add up."""
@@ -147,11 +156,15 @@ class SparseMatrix:
         A static matrix gives just its entries. A dynamic one gives every slot, with padding as a
         zero at (-1, -1).
         """
-        rows, cols = self.pattern._coordinates("to_coo")
-        values = self._clean_values("to_coo")
-        if not self.pattern.is_dynamic and (live := np.flatnonzero(cols >= 0)).size < len(cols):
-            rows, cols, values = rows[live], cols[live], replicated(values)[live]
-        return jnp.array(rows), jnp.array(cols), values
+        pattern, values = self.pattern, self._checked_values("to_coo")
+        if pattern.is_dynamic:
+            values = orders.without_padding(values, pattern._rows("to_coo")[1])
+            return *pattern.coordinates(), _host.to_device(values)
+        rows, cols = pattern._coordinates("to_coo")
+        if pattern._may_have_padding:
+            live = np.flatnonzero(cols >= 0).astype(np.int32)
+            rows, cols, values = rows[live], cols[live], orders.reorder(replicated(values), live)
+        return _host.to_device(rows), _host.to_device(cols), _host.to_device(values)
 
     def _scipy_parts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """`(data, indices, indptr)` without padding, in arrays that SciPy may change."""
@@ -190,16 +203,16 @@ class SparseMatrix:
         return SparseMatrix._matmul(other, self)
 
     def __neg__(self) -> Self:
-        return self._map(lambda matrix: -matrix.values)
+        return self._map(lambda matrix: -_host.unfoldable(matrix.values))
 
     def __mul__(self, scalar: Any) -> Self:
-        scalar = _as_scalar("*", scalar)
+        scalar = _as_scalar("*", self, scalar)
         return self._map(lambda matrix: matrix._clean_values("*") * scalar)
 
     __rmul__ = __mul__
 
     def __truediv__(self, scalar: Any) -> Self:
-        scalar = _as_scalar("/", scalar)
+        scalar = _as_scalar("/", self, scalar)
         return self._map(lambda matrix: matrix._clean_values("/") / scalar)
 
     def __add__(self, other: Any) -> Self:
@@ -210,6 +223,24 @@ class SparseMatrix:
 
     # Reached only with something else on the left, where NumPy's own error would mislead.
     __radd__, __rsub__ = __add__, __sub__
+
+    def __eq__(self, other: object) -> bool:
+        """Whether both have one format, shape and dtype, and the same entries in any order."""
+        if isinstance(other, SparseMatrix):
+            return self is other or equality.are_equal(self, other)
+        if isinstance(other, numbers.Number | list | tuple) or hasattr(other, "shape"):
+            raise TypeError(
+                "==: a sparse matrix is compared as a whole, and only with a CSR or a BSR, got "
+                f"{_checks.describe(other)}. To compare element by element, use .to_dense()."
+            )
+        return NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._content or id(self))
+
+    @functools.cached_property
+    def _content(self) -> str | None:
+        return equality.content_digest(self)
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
         raise TypeError(
@@ -224,7 +255,7 @@ class SparseMatrix:
         return f"{name}({_checks.describe(self.values)}, {summary})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._unchecked, (self.values, self.pattern)
+        return self._unchecked, (self.values, self.pattern, *[True] * self._is_gated)
 
     def _checked_values(self, op: str) -> jax.Array:
         """The values, if they fit: unflattening checks nothing, and `vmap` returns stacks."""
@@ -242,21 +273,21 @@ class SparseMatrix:
 
     def _blocks(self, op: str) -> jax.Array:
         """The values as [capacity, block rows, block columns]."""
-        return replicated(self._checked_values(op)).reshape(-1, *self.pattern.block_shape)
+        values = _host.unfoldable(self._checked_values(op))
+        return replicated(values).reshape(-1, *self.pattern.block_shape)
 
     def _clean_values(self, op: str) -> jax.Array:
         """The values with zeros for padding, which may hold NaN that would reach a gradient."""
-        pattern, values = self.pattern, self._checked_values(op)
+        pattern, values = self.pattern, _host.unfoldable(self._checked_values(op))
         if not pattern._may_have_padding:
             return values
-        live = jnp.expand_dims(pattern.indices >= 0, range(1, values.ndim))
-        return jnp.where(live, values, jnp.zeros((), values.dtype))
+        return _without_padding(values, pattern._index(op).indices)
 
     def _map(self, new_values: Callable[[Self], jax.Array]) -> Self:
         """Changes the values element by element, leaving a transpose lazy."""
         if self._transpose_of is not None:
             return self._transpose_of._map(new_values).T
-        return self._unchecked(new_values(self), self.pattern)
+        return self._unchecked(new_values(self), self.pattern, self._is_gated)
 
     def _combine(self, op: str, function: Callable[..., jax.Array], other: Any) -> Self:
         if type(other) is not type(self):
@@ -271,9 +302,9 @@ class SparseMatrix:
         if same is False:
             raise ValueError(
                 f"{op}: the matrices are on different patterns, {self.pattern!r} and "
-                f"{other.pattern!r}. Join their .to_coo() triplets with from_coo instead."
+                f"{other.pattern!r}. {_how_to_join(op, self, other)}"
             )
-        values = function(self._checked_values(op), other._checked_values(op))
+        values = function(*_host.unfoldable((self._checked_values(op), other._checked_values(op))))
         if same is not True:
             if not jnp.issubdtype(values.dtype, jnp.inexact):
                 raise TypeError(
@@ -285,19 +316,22 @@ class SparseMatrix:
 
     def _flatten(self) -> tuple[Any, Any]:
         pattern = self.pattern
-        if isinstance(pattern, StaticPattern):
-            return (self.values,), pattern
-        return (self.values, pattern), None
+        static = pattern if isinstance(pattern, StaticPattern) else None
+        children = (self.values, pattern) if static is None else (self.values,)
+        return children, GatedMark(static) if self._is_gated else static
 
     def _flatten_with_keys(self) -> tuple[Any, Any]:
         children, static = self._flatten()
         # With the digest in its key, a checkpoint cannot be restored onto another pattern.
-        names = ("values", "pattern") if static is None else (f"values_{static._digest}",)
+        is_static = len(children) == 1
+        names = (f"values_{self.pattern._digest}",) if is_static else ("values", "pattern")  # type: ignore[attr-defined]
         return tuple(zip(map(GetAttrKey, names), children, strict=True)), static
 
     @classmethod
     def _unflatten(cls, static: Any, children: Any) -> Self:
-        return cls._unchecked(children[0], children[1] if static is None else static)
+        is_gated = isinstance(static, GatedMark)
+        static = static.pattern if is_gated else static
+        return cls._unchecked(children[0], children[1] if static is None else static, is_gated)
 
 
 def _may_be_empty(pattern: Pattern) -> bool:
@@ -313,26 +347,65 @@ def _same_pattern(first: Pattern, second: Pattern) -> bool | jax.Array:
     pairs = ((first.indptr, second.indptr), (first.indices, second.indices))
     if all(mine is theirs for mine, theirs in pairs):
         return True
-    if _checks.is_traced(*pairs[0], *pairs[1]):
-        return jnp.array_equal(*pairs[0]) & jnp.array_equal(*pairs[1])
-    return all(np.array_equal(*pair) for pair in pairs)
+    xp, *arrays = _host.numpy_or_jax(*pairs[0], *pairs[1])
+    return xp.array_equal(*arrays[:2]) & xp.array_equal(*arrays[2:])
 
 
-def _as_scalar(op: str, value: Any) -> jax.Array:
-    if isinstance(value, SparseMatrix) or np.ndim(value) != 0:
+def _how_to_join(op: str, first: SparseMatrix, second: SparseMatrix) -> str:
+    if first.shape != second.shape:
+        return "They need the same shape."
+    if first.pattern.block_shape != second.pattern.block_shape:
+        return "For a dense result, use .to_dense()."
+    term = "B" if op == "+" else "(-B)"
+    return (
+        f"For a matrix with the entries of both, use `jsparse.{type(first).__name__}.from_coo("
+        f"*map(jnp.concatenate, zip(A.to_coo(), {term}.to_coo())), A.shape)`."
+    )
+
+
+def _as_scalar(op: str, matrix: SparseMatrix, value: Any) -> jax.Array:
+    if isinstance(value, SparseMatrix):
         raise TypeError(
-            f"{op}: a sparse matrix scales only by a scalar. For a product use @, and for an "
-            f"element-wise result A.with_values(A.values {op} other)."
+            f"{op}: a sparse matrix scales only by a scalar, got a {type(value).__name__}. For an "
+            "element-wise result, use .to_dense() on both, or SciPy through .to_scipy()."
         )
-    return _checks.as_array(op, "the scalar", value)
+    value = _checks.as_array(op, "the scalar", value)
+    if value.ndim:
+        raise TypeError(
+            f"{op}: a sparse matrix scales only by a scalar, got {_checks.describe(value)}. "
+            f"{_how_to_scale(op, matrix, value.shape)}"
+        )
+    return value
 
 
-@functools.partial(jax.jit, static_argnames="grid")
+def _how_to_scale(op: str, matrix: SparseMatrix, shape: tuple[int, ...]) -> str:
+    """The code that gives what NumPy would, for a dense array `d` of this shape."""
+    rows, cols = matrix.shape
+    if shape == (rows, cols):
+        what, factors = "each entry", "jsparse.values_at(d, A.pattern)"
+    elif shape in ((cols,), (1, cols)):
+        what = "the columns"
+        factors = f"jsparse.outer_sum(jnp.zeros({rows}, d.dtype), d.ravel(), A.pattern).values"
+    elif shape == (rows, 1):
+        what = "the rows"
+        factors = f"jsparse.outer_sum(d.ravel(), jnp.zeros({cols}, d.dtype), A.pattern).values"
+    else:
+        return "To change the stored values slot by slot, use A.with_values."
+    if matrix.values.ndim == 3 and matrix.pattern.block_shape == (1, 1):
+        factors += "[:, None, None]"
+    return f"To scale {what} by this array d, use `A.with_values(A.values {op} {factors})`."
+
+
+_without_padding = _host.jit()(orders.without_padding)
+
+
+@_host.jit("grid", inline=False)
 def _scatter(rows: jax.Array, cols: jax.Array, blocks: jax.Array, grid: Shape) -> jax.Array:
     _, block_rows, block_cols = blocks.shape
     wide = accumulator_dtype(blocks.dtype)
     dense = jnp.zeros((grid[0], block_rows, grid[1], block_cols), wide)
     if 0 not in grid:
         terms = jnp.where((cols >= 0)[:, None, None], blocks.astype(wide), 0)
-        dense = dense.at[jnp.maximum(rows, 0), :, jnp.maximum(cols, 0)].add(terms)
-    return dense.reshape(grid[0] * block_rows, grid[1] * block_cols).astype(blocks.dtype)
+        at = dense.at[jnp.maximum(rows, 0), :, jnp.maximum(cols, 0)]
+        dense = at.add(terms, out_sharding=out_sharding(blocks, ()))
+    return reshaped(dense, (grid[0] * block_rows, grid[1] * block_cols), ()).astype(blocks.dtype)

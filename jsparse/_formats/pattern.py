@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import GetAttrKey
 
-from jsparse import _checks
+from jsparse import _checks, _host
 from jsparse._formats import orders, validation
 from jsparse._formats.validation import Shape
 from jsparse._native import compat
@@ -75,6 +75,8 @@ class Pattern(abc.ABC):
     def from_mask(mask: Any, block_shape: Shape = (1, 1)) -> "Pattern":
         """Builds a static pattern from a concrete matrix that is non-zero for each stored block.
 
+        The mask may be dense, or a SciPy sparse array such as the layouts give with `sparse=True`.
+
         Example:
           >>> jsparse.Pattern.from_mask([[1, 0], [1, 1]], block_shape=(8, 8))
           Pattern(shape=(16, 16), block_shape=(8, 8), entries=3, static)
@@ -82,9 +84,8 @@ class Pattern(abc.ABC):
         op = "Pattern.from_mask"
         mask = validation.concrete_mask(op, "mask", mask)
         block_rows, block_cols = _checks.as_shape(op, "block_shape", block_shape, minimum=1)
-        indptr = np.concatenate([[0], np.cumsum(np.count_nonzero(mask, axis=1))])
         shape = (mask.shape[0] * block_rows, mask.shape[1] * block_cols)
-        return from_csr(op, indptr, np.nonzero(mask)[1], shape, block_shape)
+        return from_csr(op, mask.indptr, mask.indices, shape, block_shape)
 
     @property
     def shape(self) -> Shape:
@@ -114,7 +115,7 @@ class Pattern(abc.ABC):
     def coordinates(self) -> tuple[jax.Array, jax.Array]:
         """Each slot's row and column, counting blocks: int32 [capacity], with -1 for padding."""
         rows, cols = self._coordinates("coordinates")
-        return jnp.array(rows), jnp.array(cols)
+        return _own_copy(rows), _own_copy(cols)
 
     def dynamic(self, capacity: int | None = None) -> "Pattern":
         """This pattern with its indices as leaves, padded to `capacity` slots if that is given."""
@@ -124,8 +125,8 @@ class Pattern(abc.ABC):
         if self.is_dynamic and capacity in (None, self.capacity):
             return self
         capacity = capacity or self.capacity
-        indptr, indices = self._rows(op)
-        traced = _checks.is_traced(indptr, indices)
+        xp, indptr, indices = _host.numpy_or_jax(*self._rows(op))
+        traced = xp is not np
         needed = self.capacity if traced else int(indptr[-1])
         if capacity < needed:
             raise ValueError(
@@ -133,7 +134,6 @@ class Pattern(abc.ABC):
                 f"{'a traced pattern may use' if traced else 'are in use'}. Pass {needed} or more."
             )
         validation.check_capacity(op, capacity)
-        xp: Any = jnp if traced else np
         indices = xp.pad(
             indices[:capacity], (0, max(0, capacity - len(indices))), constant_values=-1
         )
@@ -164,6 +164,10 @@ class Pattern(abc.ABC):
     def _may_have_padding(self) -> bool:
         return True
 
+    @property
+    def _may_have_duplicates(self) -> bool:
+        return True
+
     @abc.abstractmethod
     def _index(self, op: str) -> Index:
         """The primitives' operands."""
@@ -178,7 +182,7 @@ class Pattern(abc.ABC):
 
     def _coordinates(self, op: str) -> tuple[Any, Any]:
         """Each slot's block row and block column, both -1 for padding."""
-        indptr, indices = self._rows(op) if not self.is_dynamic else self._index(op)[:2]
+        indptr, indices = self._rows(op)
         return orders.slot_rows(indptr, indices), indices
 
     @abc.abstractmethod
@@ -234,6 +238,10 @@ class StaticPattern(Pattern):
         return self._entries < self.capacity
 
     @functools.cached_property
+    def _may_have_duplicates(self) -> bool:
+        return bool(orders.repeats(self._device_index).any())
+
+    @functools.cached_property
     def _static_index(self) -> StaticIndex:
         index = orders.with_column_order(self.indptr, self.indices, self._grid[1])
         offsets = HostOffsets(self.indptr, index.column_indptr)
@@ -269,7 +277,7 @@ class StaticPattern(Pattern):
         return f"entries={self._entries}, {padded}static"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, StaticPattern) and self._digest == other._digest
+        return self._digest == other._digest if isinstance(other, StaticPattern) else NotImplemented
 
     def __hash__(self) -> int:
         return hash(self._digest)
@@ -291,8 +299,7 @@ class DynamicPattern(Pattern):
     ) -> "DynamicPattern":
         """From int32 rows that start at 0, never decrease, and have -1 for all padding."""
         index = orders.with_column_order(indptr, indices, shape[1] // block_shape[1])
-        # The leaves may be donated, so none may share a buffer with another pattern.
-        return cls(Index(*map(jnp.array, index)), shape, block_shape)
+        return cls(Index(*map(_own_copy, index)), shape, block_shape)
 
     @property
     def indptr(self) -> Any:
@@ -303,23 +310,27 @@ class DynamicPattern(Pattern):
         return self._leaves.indices
 
     def _index(self, op: str) -> Index:
+        if any(getattr(leaf, "dtype", None) == jax.dtypes.float0 for leaf in self._leaves):
+            raise TypeError(
+                f"{op}: this is a tangent or a gradient of a dynamic matrix A, and JAX has dropped "
+                "its indices. Use A.with_values(dA.values) in place of dA."
+            )
         if any(getattr(leaf, "ndim", None) != 1 for leaf in self._leaves):
             raise ValueError(
                 f"{op}: the pattern's indices are {_checks.describe(self.indices)}, not one list. "
                 "For a stack of patterns, use jax.vmap."
             )
-        if any(leaf.dtype != jnp.int32 for leaf in self._leaves):
+        if changed := [leaf.dtype for leaf in self._leaves if leaf.dtype != jnp.int32]:
             raise TypeError(
-                f"{op}: the pattern's indices are {self.indices.dtype}, not int32. Did a cast or "
-                "an optimizer reach them? Take patterns out of the tree first, with jsparse.split."
+                f"{op}: the pattern's indices are {changed[0]}, not int32. Did a cast or an "
+                "optimizer reach them? Take patterns out of the tree first, with jsparse.split."
             )
-        return Index(*(replicated(jnp.asarray(leaf)) for leaf in self._leaves))
+        return Index(*(replicated(_host.to_device(leaf)) for leaf in self._leaves))
 
     def _rows(self, op: str) -> tuple[Any, Any]:
         index = self._index(op)
-        if _checks.is_traced(self.indptr, self.indices):
-            return index.indptr, index.indices
-        return np.asarray(self.indptr), np.asarray(self.indices)
+        xp, *rows = _host.numpy_or_jax(self.indptr, self.indices)
+        return (rows[0], rows[1]) if xp is np else _host.unfoldable(index[:2])
 
     def _transposed(self) -> Pattern:
         index = self._index("T")
@@ -341,6 +352,11 @@ class DynamicPattern(Pattern):
     @classmethod
     def tree_unflatten(cls, shapes: Any, leaves: Any) -> "DynamicPattern":
         return cls(Index(*leaves), *shapes)
+
+
+def _own_copy(array: Any) -> jax.Array:
+    """It may be donated, so it must not share a buffer with a pattern."""
+    return jnp.array(array) if isinstance(array, jax.Array) else _host.to_device(array)
 
 
 def from_clean_rows(indptr: Any, indices: Any, shape: Shape, block_shape: Shape) -> Pattern:

@@ -1,6 +1,5 @@
 """RowSparse: the gradient of a table, held as the rows that it touches."""
 
-import functools
 import math
 from typing import Any, Self
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import GetAttrKey
 
-from jsparse import _checks
+from jsparse import _checks, _host
 from jsparse._formats import bags as given_bags
 from jsparse._formats.bags import Bags
 from jsparse._primitives import bags
@@ -99,7 +98,7 @@ class RowSparse:
                 f"{other._row_shape} in {other!r}. Add gradients of one table, whose rows have one "
                 f"shape.{self._vector_hint() or other._vector_hint()}"
             )
-        total = _concatenate(self, other)
+        total: Any = _concatenate(self, other)
         indices = self.ids, self.offsets, other.ids, other.offsets
         if _checks.is_traced(total.ids) and not _checks.is_traced(*indices):
             # Concrete ids stay so inside a trace, to be checked against their table.
@@ -257,43 +256,45 @@ def _as_scalar(op: str, value: Any) -> jax.Array:
     return _checks.as_array(op, "the scalar", value)
 
 
-@functools.partial(jax.jit, static_argnames="rows", inline=True)
+@_host.jit("rows")
 def _to_dense(gradient: RowSparse, rows: int) -> jax.Array:
     factors = [array for array in (gradient.values, gradient.weights) if array is not None]
     with jax.numpy_dtype_promotion("standard"):
         dtype = jnp.result_type(*factors, float)
     wide = accumulator_dtype(dtype)
     (ids, offsets, weights), values = gradient._scaled(rows, wide)
-    weights = jnp.ones(len(ids), wide) if weights is None else weights
+    weights = jnp.ones(ids.shape[0], wide) if weights is None else weights
     dense = bags.spread(values, ids, offsets, weights, rows).astype(dtype)
     return dense.reshape(rows, *gradient._row_shape)
 
 
-@functools.partial(jax.jit, inline=True)
+@_host.jit()
 def _concatenate(*terms: RowSparse) -> RowSparse:
     parts = [term._flat() for term in terms]
     (first, _), (second, _) = parts
     ids = jnp.concatenate([bags.in_bags(part.ids, part.offsets) for part, _ in parts])
     values = jnp.concatenate([values for _, values in parts])
-    values = values.reshape(len(values), *terms[0]._row_shape)
+    values = values.reshape(values.shape[0], *terms[0]._row_shape)
     weights = None
     if given := [part.weights for part, _ in parts if part.weights is not None]:
         dtype = jnp.result_type(*given)
         weights = jnp.concatenate(
-            [jnp.ones(len(p.ids), dtype) if p.weights is None else p.weights for p, _ in parts]
+            [jnp.ones(p.ids.shape[0], dtype) if p.weights is None else p.weights for p, _ in parts]
         )
-    if all(term._has_value_per_id() for term in terms) and len(ids) == len(values):
+    if all(term._has_value_per_id() for term in terms) and ids.shape[0] == values.shape[0]:
         return RowSparse.tree_unflatten("sum", (ids, values, None, weights, None))
 
     # The first term's last bag runs on to the second's first, over nothing but padding. If it has
     # no bags, the second's first takes that padding in.
-    offsets = jnp.concatenate([first.offsets[:-1], second.offsets + len(first.ids)]).at[0].set(0)
+    offsets = (
+        jnp.concatenate([first.offsets[:-1], second.offsets + first.ids.shape[0]]).at[0].set(0)
+    )
     mode = "mean" if any(term.mode == "mean" for term in terms) else "sum"
     mean_bags = None
     if any(term.mode != mode or term._mean_bags is not None for term in terms):
         mean_bags = jnp.concatenate(
             [
-                jnp.full(len(part), term.mode == "mean")
+                jnp.full(part.shape[0], term.mode == "mean")
                 if term._mean_bags is None
                 else term._mean_bags
                 for term, (_, part) in zip(terms, parts, strict=True)

@@ -6,14 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jsparse import _checks
+from jsparse import _host
 from jsparse._formats import orders
 from jsparse._formats.compressed import CSR
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.pattern import DynamicPattern, Pattern, StaticPattern
 from jsparse._formats.validation import Shape
-from jsparse._primitives.axes import reordered
-from jsparse._primitives.group import group
 from jsparse._primitives.index import Index
 
 Matrix = TypeVar("Matrix", bound=SparseMatrix)
@@ -26,82 +24,75 @@ def per_slot(array: Any, values: Any) -> jax.Array:
 
 def keep(mask: Any, values: jax.Array) -> jax.Array:
     """`values` in the slots of `mask`, and zeros in the others, whatever those held."""
+    mask, values = _host.unfoldable((mask, values))
     return jnp.where(per_slot(mask, values), values, jnp.zeros((), values.dtype))
 
 
-def as_values(blocks: jax.Array) -> jax.Array:
+def as_values(blocks: Any) -> Any:
     """A CSR's values if the blocks are 1 x 1, and otherwise a BSR's."""
     return blocks.reshape(-1) if blocks.shape[1:] == (1, 1) else blocks
 
 
 def index_of(op: str, pattern: Pattern) -> Index:
-    """The pattern's arrays: a static one's in NumPy, so that XLA is not left to fold them."""
-    index = pattern._index(op)
-    return index if pattern.is_dynamic else Index(*map(np.asarray, index))
-
-
-def _namespace(index: Index) -> Any:
-    return np if isinstance(index.indices, np.ndarray) else jnp
-
-
-def repeats(index: Index) -> Any:
-    """In column order, which entries are at the position of the one before."""
-    xp = _namespace(index)
-    rows, cols = index.column_indices, index.indices[index.column_slots]
-    same = (rows[1:] >= 0) & (rows[1:] == rows[:-1]) & (cols[1:] == cols[:-1])
-    return xp.concatenate([xp.zeros(1, bool), same])
+    """The pattern's arrays, in NumPy if they are concrete."""
+    _, *arrays = _host.numpy_or_jax(*pattern._index(op))
+    return Index(*arrays)
 
 
 def in_slot_order(index: Index, in_column_order: Any) -> Any:
-    if _namespace(index) is np:
-        result = np.empty_like(in_column_order)
-        result[index.column_slots] = in_column_order
-        return result
-    result = jnp.empty_like(in_column_order)
-    return result.at[index.column_slots].set(in_column_order, unique_indices=True)
+    xp, slots, in_column_order = _host.numpy_or_jax(index.column_slots, in_column_order)
+    result = xp.empty_like(in_column_order)
+    if xp is not np:
+        return result.at[slots].set(in_column_order, unique_indices=True)
+    result[slots] = in_column_order
+    return result
 
 
 def is_first(index: Index) -> Any:
     """Which slots hold the first entry at their position. Padding does not."""
-    return (index.indices >= 0) & ~in_slot_order(index, repeats(index))
+    return (index.indices >= 0) & ~in_slot_order(index, orders.repeats(index))
 
 
-def summed_duplicates(index: Index, values: jax.Array) -> jax.Array:
+def summed_duplicates(op: str, pattern: Pattern, values: jax.Array) -> jax.Array:
     """The same matrix, with each position's sum in its first slot and zeros in its others."""
-    repeated = repeats(index)
+    if not pattern._may_have_duplicates:
+        return values
+    index = index_of(op, pattern)
+    xp, order, repeated = _host.numpy_or_jax(index.column_slots, orders.repeats(index))
 
     def add_up(values: jax.Array) -> jax.Array:
-        slots = jnp.arange(index.capacity, dtype=jnp.int32)
-        run_starts = jax.lax.cummax(jnp.where(repeated, 0, slots))
-        order = jnp.asarray(index.column_slots)
+        starts = xp.where(repeated, 0, xp.arange(index.capacity, dtype=np.int32))
+        run_starts = np.maximum.accumulate(starts) if xp is np else jax.lax.cummax(starts)
         # A product, since a scatter would add in no fixed order on a GPU.
-        ones, shape = jnp.ones(index.capacity, values.dtype), (index.capacity,) * 2
-        sums = CSR.from_coo(order[run_starts], order, ones, shape)
+        runs = Pattern.from_coo(order[run_starts], order, (index.capacity,) * 2)
+        sums = CSR(jnp.ones(index.capacity, values.dtype), runs)
         return (sums @ values.reshape(index.capacity, -1)).reshape(values.shape)
 
-    if _checks.is_traced(repeated):
+    if xp is not np:
         return jax.lax.cond(repeated.any(), add_up, lambda values: values, values)
     return add_up(values) if repeated.any() else values
 
 
 def rearranged(
-    like: Matrix, rows: Any, cols: Any, values: jax.Array, shape: Shape
+    like: Matrix, rows: Any, cols: Any, values: Any, shape: Shape, *, dynamic: bool
 ) -> tuple[Matrix, Any]:
     """A row-major matrix of these entries, in the format of `like`, and each slot's entry.
 
-    Entries are in range, or padding at (-1, -1). NumPy coordinates give a static matrix without
-    the padding. Others give a dynamic one, with the padding last.
+    Entries are in range, or padding at (-1, -1). A static matrix drops the padding, and a dynamic
+    one has it last.
     """
     block = like.pattern.block_shape
-    indptr, order = orders.row_major(rows, cols, (shape[0] // block[0], shape[1] // block[1]))
+    grid = shape[0] // block[0], shape[1] // block[1]
+    _, rows, cols = _host.numpy_or_jax(rows, cols)
+    indptr, order = orders.row_major(rows, cols, grid)
+    order = order if dynamic else order[: max(indptr[-1], 1)]
+    indices = cols[order]
     pattern: Pattern
-    if isinstance(order, np.ndarray):
-        order = order[: max(indptr[-1], 1)]
-        pattern = StaticPattern(indptr, cols[order], shape, block)
-    else:
+    if dynamic:
         # The rows are at hand. Finding them from indptr would take three more such arrays.
-        column_indptr, by_column = group(cols[order], shape[1] // block[1])
-        index = Index(indptr, cols[order], column_indptr, rows[order[by_column]], by_column)
-        pattern = DynamicPattern(index, shape, block)
-    values = keep(pattern.indices >= 0, reordered(values, order, unique_indices=True))
-    return like._unchecked(values, pattern), order
+        column_indptr, by_column = orders.group(indices, grid[1])
+        index = indptr, indices, column_indptr, rows[order[by_column]], by_column
+        pattern = DynamicPattern(Index(*map(_host.to_device, index)), shape, block)
+    else:
+        pattern = StaticPattern(indptr, indices, shape, block)
+    return like._unchecked(_host.to_device(orders.reorder(values, order, indices)), pattern), order

@@ -116,7 +116,10 @@ class TTEmbedding:
             )
         shapes = tt_shapes.plan(op, len(table), table.shape[1], ranks, row_factors, dim_factors)
         if not _checks.is_traced(finite := jnp.isfinite(table).all()) and not finite:
-            raise ValueError(f"{op}: table holds NaN or infinity. Use jnp.nan_to_num first.")
+            raise ValueError(
+                f"{op}: table holds NaN or infinity. To count those elements as zeros, use "
+                "`jnp.where(jnp.isfinite(table), table, 0)`."
+            )
         return cls(tt_cores.decompose(table, shapes=tuple(shapes)), len(table))
 
     @classmethod
@@ -247,6 +250,11 @@ class TTEmbedding:
                 raise ValueError(
                     f"{op}: the table has no cache. Add one with .with_cache(capacity)."
                 )
+        elif any(array.dtype == jax.dtypes.float0 for array in self._cache):
+            raise TypeError(
+                f"{op}: this is a tangent or a gradient of a table with a cache, and JAX has "
+                "dropped its ids. Take them out before differentiating, with jsparse.split."
+            )
         elif any(array.dtype != jnp.int32 for array in self._cache):
             raise TypeError(
                 f"{op}: the cache's ids and counts must be int32. Were they passed through an "
@@ -274,8 +282,8 @@ def _as_floats(op: str, name: str, value: Any) -> jax.Array:
     array = _checks.as_array(op, name, value)
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(
-            f"{op}: {name} must be real floating-point, got {_checks.describe(array)}. Convert it "
-            "with .astype(jnp.float32)."
+            f"{op}: {name} must be real floating-point, got {_checks.describe(array)}. "
+            f"{_checks.how_to_make_float(array)}"
         )
     return array
 

@@ -3,21 +3,19 @@
 Everything is jitted: eagerly, the index orders that only gradients need would be computed too.
 """
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jsparse import _host
 from jsparse._formats import bags as given_bags
 from jsparse._formats import hot_ids, tt_cores
 from jsparse._formats.hot_ids import HotIds
 from jsparse._primitives import bags, tensor_train
-from jsparse._primitives.axes import replicated
+from jsparse._primitives.axes import automatic, replicated
 from jsparse._primitives.distinct import distinct
 from jsparse._primitives.products import accumulator_dtype
-
-_jit = functools.partial(jax.jit, inline=True)
 
 
 def _wide_cores(table: Any) -> tensor_train.Cores:
@@ -29,7 +27,8 @@ def _flatten(ids: jax.Array, offsets: jax.Array | None) -> given_bags.Bags:
     return given_bags.flatten(replicated(ids).ravel(), offsets, None)
 
 
-@_jit
+@_host.jit()
+@automatic
 def distinct_rows(
     table: Any, ids: jax.Array, offsets: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
@@ -42,12 +41,15 @@ def distinct_rows(
         cold_ids = jnp.where(slots < 0, found.row_ids, -1)
         cold, places = tensor_train.rows(_wide_cores(table), cold_ids)
         rows = jnp.concatenate([cold, bags.take(table.hot_rows, slots).astype(cold.dtype)])
-        places = jnp.where(slots < 0, places, len(cold) + jnp.arange(slots.size, dtype=jnp.int32))
+        places = jnp.where(
+            slots < 0, places, cold.shape[0] + jnp.arange(slots.size, dtype=jnp.int32)
+        )
     local = found.local_ids[: ids.size].reshape(ids.shape)
     return rows.astype(table.dtype), jnp.where(local < 0, -1, places[jnp.maximum(local, 0)])
 
 
-@_jit
+@_host.jit()
+@automatic
 def to_dense(table: Any) -> jax.Array:
     dense = tt_cores.multiply_out(_wide_cores(table), table.num_rows).astype(table.dtype)
     if table.hot_rows is None:
@@ -59,12 +61,14 @@ def to_dense(table: Any) -> jax.Array:
     return jnp.where(slots[:, None] < 0, dense, hot)
 
 
-@_jit
+@_host.jit()
+@automatic
 def count(table: Any, ids: jax.Array, offsets: jax.Array | None) -> HotIds:
     return hot_ids.count(table._cache, bags.in_bags(*_flatten(ids, offsets)[:2]), table.num_rows)
 
 
-@_jit
+@_host.jit()
+@automatic
 def refresh(table: Any, decay: Any) -> tuple[jax.Array, HotIds, jax.Array]:
     """The new hot rows and their ids, and each slot's source: itself, or -1 if its row is new."""
     cache, stayed = hot_ids.refresh(table._cache, table.num_rows, decay)

@@ -36,7 +36,7 @@ def plan(
                 f"Give one rank fewer than there are factors, or {name}_factors={fitting}."
             )
     rows, columns = row_factors or rows, dim_factors or columns
-    _check_rows(op, rows, num_rows)
+    _check_rows(op, rows, num_rows, f"Use row_factors={_balanced_rows(num_rows, count)}.")
     if math.prod(columns) != dim:
         raise ValueError(
             f"{op}: dim_factors {columns} multiply to {math.prod(columns)}, but dim is {dim}. Use "
@@ -82,16 +82,17 @@ def check(op: str, shapes: Sequence[tuple[int, ...]], num_rows: int) -> None:
             f"{op}: the ranks of cores with shapes {list(shapes)} do not chain. Axis 3 of each "
             "must equal axis 1 of the next, and the first and last ranks must be 1."
         )
-    _check_rows(op, tuple(shape[0] for shape in shapes), num_rows)
+    factors = tuple(shape[0] for shape in shapes)
+    _check_rows(op, factors, num_rows, "Pass fewer rows, or cores with larger row factors.")
 
 
-def _check_rows(op: str, factors: tuple[int, ...], num_rows: int) -> None:
+def _check_rows(op: str, factors: tuple[int, ...], num_rows: int, fix: str) -> None:
     if num_rows >= _checks.INT32_MAX:
         raise ValueError(f"{op}: {num_rows} rows do not fit 32-bit indices. Split them up.")
     if math.prod(factors) < num_rows:
         raise ValueError(
             f"{op}: row factors {factors} cover {math.prod(factors)} rows, but num_rows is "
-            f"{num_rows}. Use row_factors={_balanced_rows(num_rows, len(factors))}."
+            f"{num_rows}. {fix}"
         )
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
-from jsparse import _checks
+from jsparse import _checks, _host
 from jsparse._primitives.axes import replicated
 from jsparse._primitives.clean_offsets import clean_offsets
 
@@ -46,23 +47,60 @@ def concrete_matrix(op: str, name: str, matrix: Any) -> np.ndarray:
     if _checks.is_traced(matrix):
         raise TypeError(
             f"{op}: {name} is traced, so the number of entries is unknown. Convert it outside jit "
-            "and grad, or give from_coo the output of jnp.nonzero(..., size=capacity, "
-            "fill_value=-1)."
+            "and grad. Inside them, give from_coo the positions of the entries or blocks, as "
+            "jnp.nonzero(..., size=capacity, fill_value=-1) finds them."
         )
     if matrix.ndim != 2:
         raise ValueError(f"{op}: {name} must have 2 axes, got {_checks.describe(matrix)}.")
     return matrix
 
 
-def concrete_mask(op: str, name: str, mask: Any) -> np.ndarray:
-    """True where it is not zero."""
-    mask = concrete_matrix(op, name, mask)
-    if jnp.issubdtype(mask.dtype, jnp.inexact) and not np.isfinite(mask).all():
+def check_scipy(op: str, matrix: Any) -> None:
+    if not scipy.sparse.issparse(matrix):
+        raise TypeError(
+            f"{op}: expected a SciPy sparse array or matrix, got {type(matrix).__name__}. For a "
+            "dense one, use from_dense."
+        )
+    if matrix.ndim != 2:
+        raise ValueError(f"{op}: expected 2 axes, got shape {matrix.shape}. Reshape it first.")
+
+
+def convertible(op: str, matrix: Any) -> Any:
+    """SciPy's conversions crash on indices that its constructors let through, or of odd types."""
+    if matrix.format == "coo":
+        for name, bound in zip(("row", "col"), matrix.shape, strict=True):
+            _checks.check_range(op, name, getattr(matrix, name), bound, "Check the shape.")
+    elif matrix.format in ("csr", "csc", "bsr"):
+        _, _, grid = shapes(op, matrix.shape, getattr(matrix, "blocksize", (1, 1)))
+        grid = grid[::-1] if matrix.format == "csc" else grid
+        indptr, indices = compressed_rows(op, matrix.indptr, matrix.indices, grid)
+        used = indptr[-1]
+        return type(matrix)((matrix.data[:used], indices[:used], indptr), shape=matrix.shape)
+    return matrix
+
+
+def concrete_mask(op: str, name: str, mask: Any) -> scipy.sparse.csr_array:
+    """Where a dense or a SciPy matrix is not zero: sorted, with no duplicates or stored zeros."""
+    if scipy.sparse.issparse(mask):
+        check_scipy(op, mask)
+        mask = scipy.sparse.csr_array(convertible(op, mask), copy=True)
+        mask.sum_duplicates()
+        mask.eliminate_zeros()
+        values = mask.data
+    else:
+        mask = values = concrete_matrix(op, name, mask)
+    if jnp.issubdtype(values.dtype, jnp.inexact) and not np.isfinite(values).all():
         raise ValueError(
             f"{op}: {name} holds NaN or infinity, but non-zero means stored. For an additive mask "
             "of 0 and -inf, pass mask == 0."
         )
-    return mask.astype(bool, copy=False)
+    if mask is not values:
+        return mask.astype(bool)
+    mask = mask.astype(bool, copy=False)
+    indptr = np.concatenate([[0], np.cumsum(np.count_nonzero(mask, axis=1))])
+    return scipy.sparse.csr_array(
+        (np.ones(indptr[-1], bool), np.nonzero(mask)[1], indptr), shape=mask.shape
+    )
 
 
 def _at_least_one_slot(indices: Any) -> Any:
@@ -103,7 +141,7 @@ def compressed_rows(op: str, indptr: Any, indices: Any, grid: Shape) -> tuple[An
             padding = np.full(max(capacity, 1) - len(used), -1, np.int32)
             return indptr.astype(np.int32), np.concatenate([used.astype(np.int32), padding])
 
-    given = _checks.saturate_to_int32(indptr)
+    given = _host.unfoldable(_checks.saturate_to_int32(indptr))
     indptr = clean_offsets(given, capacity)
     _checks.report_to_checkify(jnp.where(given < indptr, -1, given), capacity + 1)
     indices = _checks.saturate_to_int32(_at_least_one_slot(indices))

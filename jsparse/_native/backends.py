@@ -13,7 +13,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jsparse._native import availability, scratch
-from jsparse._native.libraries import DEFAULTS, Library, LibraryError
+from jsparse._native.libraries import DEFAULTS, Library, LibraryError, check_declared
 from jsparse._native.partitioning import partitioned
 from jsparse._native.rehearsal import Rehearsal
 from jsparse._native.shards import Axes
@@ -115,16 +115,27 @@ class Kernel(NamedTuple):
         return list(map(_own_buffer, results))
 
 
+def _barrier(array: Any) -> Any:
+    return stablehlo.OptimizationBarrierOp([array]).results[0]
+
+
+def unfoldable_indices(operands: Sequence[Any], avals: Sequence[Any]) -> tuple[Any, ...]:
+    """Hides whether index operands are constants. XLA would fold the work on them, very slowly."""
+    pairs = zip(operands, avals, strict=True)
+    return tuple(_barrier(array) if aval.dtype == jnp.int32 else array for array, aval in pairs)
+
+
 def _own_buffer(array: Any) -> Any:
     """Stops XLA's GPU compiler from passing `array` to a custom call as a slice of another.
 
     It would do so even if the slice were misaligned, or the result then overlapped an operand.
     """
-    return stablehlo.OptimizationBarrierOp([array]).result
+    return _barrier(array)
 
 
 def find_kernel(backend: Backend, platform: str | None, op: str) -> Kernel | None:
     """The kernel for `op`, if this back end has one on this platform."""
+    check_declared(op)
     library = _library(backend, platform) if platform else None
     return Kernel(library, op) if library and op in library.targets else None
 
@@ -149,7 +160,7 @@ def in_automatic_mode(function: Callable[..., Any], avals_out: Sequence[Any]) ->
 
 def register_lowerings(
     primitive: Primitive,
-    op: str,
+    op: str | None,
     *,
     portable: Callable[..., Any],
     native: Callable[..., Any],
@@ -160,7 +171,7 @@ def register_lowerings(
 
     Args:
       primitive: the primitive.
-      op: the name of its handler in the libraries.
+      op: the name of its handler in the libraries, or None if it is meant to have none.
       portable: `portable(*arrays, **params)` computes it with JAX.
       native: `native(kernel, ctx, *operands, **params)` emits the call to a `Kernel`.
       supports: whether the kernels take operands of these abstract values.
@@ -174,9 +185,10 @@ def register_lowerings(
         backend: Backend,
         **params: Any,
     ) -> Any:
-        if supports(*ctx.avals_in) and (kernel := find_kernel(backend, platform, op)):
+        if op and supports(*ctx.avals_in) and (kernel := find_kernel(backend, platform, op)):
             return native(kernel, ctx, *operands, **params)
         function = in_automatic_mode(functools.partial(portable, **params), ctx.avals_out)
+        operands = unfoldable_indices(operands, ctx.avals_in)
         return mlir.lower_fun(function, primitive.multiple_results)(ctx, *operands)
 
     def rule_for(platform: str | None) -> Any:

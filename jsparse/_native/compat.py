@@ -19,6 +19,16 @@ def constant(array: np.ndarray) -> jax.Array:
         return jax.device_put(array)
 
 
+def transfer(array: np.ndarray) -> jax.Array:
+    """Places an array where `jnp.asarray` would, but compiles nothing and gives no tracer."""
+    if not is_staging() and not jax.sharding.get_abstract_mesh().manual_axes:
+        with take_current_trace():
+            if not (mesh := jax.sharding.get_mesh()).empty:
+                whole = jax.NamedSharding(mesh, jax.P())
+                return jax.make_array_from_callback(array.shape, whole, lambda _: array)
+    return constant(array)
+
+
 def is_staging() -> bool:
     """Whether ops are being recorded into a program, as under `jit` or `scan`, and not run."""
     trace: Any
@@ -26,6 +36,13 @@ def is_staging() -> bool:
         while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
             trace = getattr(trace, "parent_trace", None)
         return trace is not None
+
+
+def min_dim(a: Any, b: Any) -> Any:
+    """`jax.core.min_dim`, without its search for the smaller, which takes minutes if they nest."""
+    if (own := next(filter(jax.export.is_symbolic_dim, (a, b)), None)) is None:
+        return min(a, b)
+    return type(own)._from_operation("min", a, b, scope=own.scope)
 
 
 def plain_aval(aval: Any, sharding: Any = None) -> Any:

@@ -18,21 +18,20 @@ from jsparse._native.rehearsal import Rehearser
 # Slowest first.
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
-_OPS = (
+_SHARED_OPS = (
     "attention",
     "attention_gradient",
-    "bag_sum",
     "clean_offsets",
     "credit",
-    "distinct",
-    "group",
-    "marked_sddmm",
-    "marked_spmm",
     "row_max",
     "sddmm",
     "spmm",
     "update_rows",
 )
+# The handlers that each back end must have. A GPU sorts with XLA's kernels.
+_CPU_OPS = (*_SHARED_OPS, "distinct", "group")
+_CUDA_OPS = (*_SHARED_OPS, "bag_sum", "marked_sddmm", "marked_spmm")
+_OPS = sorted({*_CPU_OPS, *_CUDA_OPS})
 # Exported programs name their targets, so a change to a handler's operands needs a new version.
 _TARGET_VERSION = 1
 _REINSTALL = "Reinstall jsparse with `pip install .` (in a checkout, `pip install -e .`)"
@@ -77,6 +76,12 @@ def _target_name(op: str, prefix: str = "jsparse") -> str:
     return f"{prefix}_{op}_v{_TARGET_VERSION}"
 
 
+def check_declared(op: str) -> None:
+    """A misspelt op would otherwise get the portable lowering on every platform."""
+    if op not in _OPS:
+        raise ValueError(f"No back end declares the op {op!r}. They have: {', '.join(_OPS)}.")
+
+
 def target_names() -> list[str]:
     """The custom calls that a program may hold, on any platform."""
     return list(map(_target_name, _OPS))
@@ -111,21 +116,23 @@ def load(
     prefix: str = "jsparse",
     wrap: Callable[[str, Any], Any] = lambda op, handler: handler,
 ) -> Library:
-    """Registers the ops that the library has as targets `<prefix>_<op>_v<version>`.
+    """Registers the ops of the library's back end as targets `<prefix>_<op>_v<version>`.
 
     XLA calls `wrap(op, handler)`, which is how the CUDA emulator stands in for a GPU.
     """
     handle = _open(path)
-    targets = {}
-    for op in _OPS:
-        if handler := getattr(handle, f"jsparse_{op}", None):
-            targets[op] = _target_name(op, prefix)
-            jax.ffi.register_ffi_target(
-                targets[op],
-                jax.ffi.pycapsule(wrap(op, handler)),
-                platform="CUDA" if platform == "cuda" else platform,
-            )
     rehearser = Rehearser(handle) if hasattr(handle, "jsparse_rehearse") else None
+    targets = {op: _target_name(op, prefix) for op in (_CUDA_OPS if rehearser else _CPU_OPS)}
+    if missing := [op for op in targets if not hasattr(handle, f"jsparse_{op}")]:
+        raise LibraryError(
+            f"{path} lacks {', '.join(missing)}, so it is from another version. {_REINSTALL}."
+        )
+    for op, target in targets.items():
+        jax.ffi.register_ffi_target(
+            target,
+            jax.ffi.pycapsule(wrap(op, getattr(handle, f"jsparse_{op}"))),
+            platform="CUDA" if platform == "cuda" else platform,
+        )
     return Library(name, platform, targets, handle, rehearser)
 
 

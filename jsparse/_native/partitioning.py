@@ -6,17 +6,22 @@ Explicit mesh axes become manual through `shard_map`, and automatic ones through
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
 
-from jsparse._native import compat
+from jsparse._native import availability, compat
+from jsparse._native.fingerprint import fingerprint
+from jsparse._native.libraries import DEFAULTS, Library
 from jsparse._native.shards import Axes, Call, MeshAxes, mesh_axes
 
 
@@ -44,20 +49,39 @@ def partitioned(
 def _lower_explicit(ctx: Any, call: Call, mesh: AbstractMesh, operands: Sequence[Any]) -> Any:
     shard = call.plan([list(map(mesh_axes, aval.sharding.spec)) for aval in call.avals], mesh.shape)
     specs = tuple(call.specs(shard))
+    inputs, outputs = specs[: call.arity], specs[call.arity :]
+
+    # XLA in jax 0.11 crashes on a shard_map that is given an empty array, so none crosses into it.
+    def on_shard(*given: jax.Array | None) -> Any:
+        arrays = map(or_empty, given, ctx.avals_in, inputs)
+        return tuple(map(_unless_empty, call.run(shard, *arrays)))
+
+    def or_empty(array: jax.Array | None, aval: Any, spec: Any) -> jax.Array:
+        counts = (math.prod(mesh.shape[name] for name in mesh_axes(entry)) for entry in spec)
+        shape = [size // count for size, count in zip(aval.shape, counts, strict=True)]
+        return jnp.zeros(shape, aval.dtype) if array is None else array
 
     def on_mesh(*arrays: jax.Array) -> Any:
         results = jax.shard_map(
-            functools.partial(call.run, shard),
-            in_specs=specs[: call.arity],
-            out_specs=specs[call.arity :],
+            on_shard,
+            in_specs=inputs,
+            out_specs=outputs,
             axis_names=set(mesh.explicit_axes),
             check_vma=False,
-        )(*jax.sharding.reshard(arrays, specs[: call.arity]))
-        return jax.sharding.reshard(results, tuple(aval.sharding.spec for aval in ctx.avals_out))
+        )(*map(_unless_empty, jax.sharding.reshard(arrays, inputs)))
+        results = [
+            jnp.zeros(aval.shape, aval.dtype) if result is None else result
+            for result, aval in zip(results, ctx.avals_out, strict=True)
+        ]
+        return jax.sharding.reshard(results, [aval.sharding.spec for aval in ctx.avals_out])
 
     with jax.sharding.use_abstract_mesh(mesh):
         avals = [compat.plain_aval(a, NamedSharding(mesh, a.sharding.spec)) for a in ctx.avals_in]
         return mlir.lower_fun(on_mesh)(ctx.replace(avals_in=avals), *operands)
+
+
+def _unless_empty(array: jax.Array) -> jax.Array | None:
+    return None if array.size == 0 else array
 
 
 def _enclosing_mesh(ctx: Any) -> AbstractMesh | None:
@@ -101,7 +125,21 @@ def _lower_automatic(ctx: Any, call: Call, devices: int, operands: Sequence[Any]
 
     function = custom_partitioning(result_types)
     function.def_partition(partition, decode_shardings=False, sharding_rule=_sharding_rule(call))
-    return compat.lower_custom_partitioning(function, ctx, devices, operands)
+
+    def identified(*arrays: jax.Array) -> Any:
+        with set_xla_metadata(jsparse_call=_identity(ctx, call)):
+            return function(*arrays)
+
+    return compat.lower_custom_partitioning(identified, ctx, devices, operands)
+
+
+def _identity(ctx: Any, call: Call) -> str:
+    """All that the callback will use, for the compilation cache, which sees only its address."""
+    has_kernels = [
+        platform in DEFAULTS and isinstance(availability.usable_library(platform), Library)
+        for platform in ctx.module_context.platforms
+    ]
+    return fingerprint((call.primitive.name, call.params, has_kernels))
 
 
 def _sharding_rule(call: Call) -> SdyShardingRule:

@@ -5,13 +5,15 @@ abstract values of the handler's operands and results, and its attributes. JAX e
 size in 32 bits, so the functions count packs of 16 bytes, and divide before they multiply.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.core import min_dim
+
+from jsparse._native.compat import min_dim
 
 _PACK_BYTES = 16
 # A small product is cut finer, until it fills the card. This covers its partial sums and any gaps.
@@ -27,8 +29,24 @@ def _packs(count: Any, element_bytes: int) -> Any:
     return count // (_PACK_BYTES // element_bytes) + 1
 
 
+def _times(factors: Sequence[Any], most: Any) -> Any:
+    """The lesser of `most` and the factors' product, which itself may not fit 32 bits."""
+    product = 1
+    for factor in factors:
+        product = 0 if factor == 0 else min_dim(product, most // factor + 1) * factor
+    return min_dim(product, most)
+
+
 def _sum_bytes(aval: Any) -> int:
     return max(aval.dtype.itemsize, 4)
+
+
+def _array_packs(shape: Sequence[Any], element_bytes: int) -> Any:
+    """Up to `_MOST_PACKS`."""
+    symbolic = list(filter(jax.export.is_symbolic_dim, shape))
+    known = math.prod(size for size in shape if not jax.export.is_symbolic_dim(size))
+    first, *rest = *symbolic, known
+    return _times((_packs(first, element_bytes), *rest), _MOST_PACKS)
 
 
 def _has_whole_packs(width: Any, dtype: Any) -> bool:
@@ -50,7 +68,7 @@ def _staged(dense: Any, features_last: bool, rows_read: tuple[Any, Any] | None =
     may_fold = batch and (jax.export.is_symbolic_dim(width) or width == 1)
     if rows_read and not (features_last or may_fold):  # rows that are seldom read are not staged
         products, capacity = rows_read
-        rows = min_dim(rows, products * (capacity // _READS_TO_REPAY_COPY + 1))
+        rows = _times((products, capacity // _READS_TO_REPAY_COPY + 1), rows)
     return rows * _packs(width, dense.dtype.itemsize)
 
 
@@ -68,9 +86,10 @@ def _product(
     spans = height * ((capacity * depth + offsets) // _SHORTEST_FULL_SPAN + 1)
     per_span = 4 * (_packs(width, _sum_bytes(x)) + 1)
     # Products take turns rather than keep more sums than their operands have elements.
-    budget = sum(_packs(size, _sum_bytes(x)) for size in (math.prod(values_shape), x.size, y.size))
-    budget = min_dim(budget, _MOST_PACKS)
-    sums = per_span * min_dim(products * spans, budget // per_span + 1)
+    budget = 0
+    for shape in (values_shape, x.shape, y.shape):
+        budget += min_dim(_array_packs(shape, _sum_bytes(x)), _MOST_PACKS - budget)
+    sums = per_span * _times((products, spans), budget // per_span + 1)
     sums += spans * min_dim(per_span, _PACKS_PER_SPAN_AND_PANEL)  # one turn may exceed the budget
     if height % 8 == 0 and depth % 8 == 0 and x.dtype.itemsize <= 4:  # the pieces of long rows
         tiles = _packs(2 * _BLOCKS_TO_FILL * _TILE_LENGTH * min(height, _TILE_LENGTH), 4)
@@ -101,7 +120,9 @@ def _sddmm(
     *batch, capacity, height, depth = values.shape
     rows_read = None
     if (height, depth) == (1, 1) and not a_features_last:
-        rows_read = math.prod(batch) * math.prod(a.shape[:-2]), capacity
+        # An axis that is summed has size 1 in the result.
+        sizes = itertools.zip_longest(batch[::-1], a.shape[-3::-1], fillvalue=1)
+        rows_read = math.prod(given if own == 1 else own for own, given in sizes), capacity
     staged = _staged(a, a_features_last) + _staged(b, b_features_last, rows_read)
     # A sum is split only until the card is full, and tiles keep a flag for every four results.
     parts = 2 * _packs(_BLOCKS_TO_FILL * _TILE_LENGTH * min(height, _TILE_LENGTH), 4)

@@ -62,7 +62,7 @@ def float_values(op: str, A: Any) -> jax.Array:
     values = A._clean_values(op)
     if not jnp.issubdtype(values.dtype, jnp.floating):
         raise TypeError(
-            f"{op}: A must hold real floating-point values, got {values.dtype}. Convert it with "
-            ".astype(jnp.float32)."
+            f"{op}: A must hold real floating-point values, got {values.dtype}. "
+            f"{_checks.how_to_make_float(values)}"
         )
     return values

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jsparse import _checks
-from jsparse._formats import slots, validation
+from jsparse import _checks, _host
+from jsparse._formats import orders, slots, validation
 from jsparse._formats.pattern import Pattern
 from jsparse._formats.slots import Matrix
 from jsparse._ops.arguments import as_dense, check_pattern, check_sparse
-from jsparse._primitives.axes import out_sharding, reshaped
+from jsparse._primitives.axes import out_sharding, replicated, reshaped
 
 
 def values_at(dense: Any, pattern: Pattern) -> jax.Array:
@@ -42,9 +42,15 @@ def values_at(dense: Any, pattern: Pattern) -> jax.Array:
     (rows, cols), grid, block = pattern._coordinates(op), pattern._grid, pattern.block_shape
     if dense.size == 0:
         return slots.as_values(jnp.zeros((pattern.capacity, *block), dense.dtype))
-    tiled = reshaped(dense, (grid[0], block[0], grid[1], block[1]), ())
-    blocks = tiled.at[rows, :, cols].get(out_sharding=out_sharding(dense, ()))
-    return slots.as_values(slots.keep(cols >= 0, blocks))  # padding has read the last block
+    xp, rows, cols, dense = _host.numpy_or_jax(rows, cols, values=[dense])
+    tiled = grid[0], block[0], grid[1], block[1]
+    if xp is np:
+        blocks = dense.reshape(tiled)[rows, :, cols]
+    else:
+        at = reshaped(dense, tiled, ()).at[rows, :, cols]
+        blocks = at.get(out_sharding=out_sharding(dense, ()))
+    # Padding has read the last block.
+    return _host.to_device(slots.as_values(orders.without_padding(blocks, cols)))
 
 
 def concatenate(matrices: Sequence[Matrix], axis: int = 0) -> Matrix:
@@ -69,18 +75,22 @@ def concatenate(matrices: Sequence[Matrix], axis: int = 0) -> Matrix:
     _check_joinable(op, matrices, axis)
     first = matrices[0]
     block_shape = first.pattern.block_shape
-    xp: Any = jnp if any(matrix.pattern.is_dynamic for matrix in matrices) else np
     *starts, size = itertools.accumulate((matrix.shape[axis] for matrix in matrices), initial=0)
     shape, _, _ = validation.shapes(op, _resized(first.shape, axis, size), block_shape)
     validation.check_capacity(op, sum(matrix.pattern.capacity for matrix in matrices))
-    parts = []
-    for matrix, start in zip(matrices, starts, strict=True):
-        part = list(matrix.pattern._coordinates(op))
-        part[axis] = xp.where(part[axis] < 0, -1, part[axis] + start // block_shape[axis])
-        parts.append(part)
-    rows, cols = map(xp.concatenate, zip(*parts, strict=True))
-    values = jnp.concatenate([matrix._checked_values(op) for matrix in matrices])
-    return slots.rearranged(first, rows, cols, values, shape)[0]
+    parts = [list(matrix.pattern._coordinates(op)) for matrix in matrices]
+    for part, start in zip(parts, starts, strict=True):
+        xp, moved = _host.numpy_or_jax(part[axis])
+        part[axis] = xp.where(moved < 0, -1, moved + start // block_shape[axis])
+    rows, cols = (_joined(*_host.numpy_or_jax(*own)) for own in zip(*parts, strict=True))
+    values = _joined(*_host.numpy_or_jax(values=[own._checked_values(op) for own in matrices]))
+    dynamic = any(matrix.pattern.is_dynamic for matrix in matrices)
+    return slots.rearranged(first, rows, cols, values, shape, dynamic=dynamic)[0]
+
+
+def _joined(xp: Any, *arrays: Any) -> Any:
+    dtype = jnp.result_type(*arrays)  # NumPy promotes by other rules
+    return xp.concatenate([own if xp is jnp else own.astype(dtype) for own in arrays])
 
 
 def split_matrix(A: Matrix, indices_or_sections: Any, axis: int = 0) -> list[Matrix]:
@@ -107,15 +117,35 @@ def split_matrix(A: Matrix, indices_or_sections: Any, axis: int = 0) -> list[Mat
     check_sparse(op, "A", A)
     axis = _as_axis(op, axis)
     values, block = A._checked_values(op), A.pattern.block_shape[axis]
-    xp: Any = jnp if A.pattern.is_dynamic else np
-    whole, parts = A.pattern._coordinates(op), []
-    for start, stop in itertools.pairwise(_cuts(op, indices_or_sections, A.shape[axis], block)):
-        inside = (whole[axis] >= start // block) & (whole[axis] < stop // block)
+    cuts = _cuts(op, indices_or_sections, A.shape[axis], block)
+    xp, *whole = _host.numpy_or_jax(*A.pattern._coordinates(op))
+    dynamic = A.pattern.is_dynamic
+    if dynamic:
+        shares = [(whole, values)] * (len(cuts) - 1)
+    else:
+        owners = np.searchsorted(np.array(cuts) // block, whole[axis], "right") - 1
+        shares = _shares(whole, values, owners, len(cuts) - 1)
+    parts = []
+    for (own, values), (start, stop) in zip(shares, itertools.pairwise(cuts), strict=True):
+        inside = (own[axis] >= start // block) & (own[axis] < stop // block)
         origin = _resized((0, 0), axis, start // block)
-        rows, cols = (xp.where(inside, whole[i] - origin[i], -1) for i in range(2))
+        rows, cols = (xp.where(inside, own[i] - origin[i], -1) for i in range(2))
         shape = _resized(A.shape, axis, stop - start)
-        parts.append(slots.rearranged(A, rows, cols, values, shape)[0])
+        parts.append(slots.rearranged(A, rows, cols, values, shape, dynamic=dynamic)[0])
     return parts
+
+
+def _shares(
+    coordinates: Sequence[np.ndarray], values: jax.Array, owners: np.ndarray, count: int
+) -> list[tuple[Any, Any]]:
+    """Each part's coordinates and values, found in one pass. An empty part gets one slot."""
+    starts, order = orders.group(owners, count)
+    xp, values = _host.numpy_or_jax(values=[orders.reorder(replicated(values), order)])
+    pairs = zip(np.split(order, starts[1:]), xp.split(values, starts[1:].tolist()), strict=True)
+    return [
+        ([own[share] if share.size else np.full(1, -1, np.int32) for own in coordinates], piece)
+        for share, piece in itertools.islice(pairs, count)
+    ]
 
 
 def _resized(shape: tuple[int, int], axis: int, size: int) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """attention: scaled dot-product attention on a block pattern."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jsparse import _checks, _settings
+from jsparse import _checks, _host, _settings
 from jsparse._formats.pattern import Pattern
 from jsparse._native.backends import current_backend
 from jsparse._ops.arguments import as_dense, as_precision, check_pattern
@@ -92,13 +91,14 @@ def _check_operands(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
     got = "q {}, k {} and v {}".format(*map(_checks.describe, (q, k, v)))
     if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (q, k, v)):
         raise TypeError(
-            f"{_OP}: expected real floating-point arrays, got {got}. Convert them with "
-            ".astype(jnp.float32)."
+            f"{_OP}: expected real floating-point arrays, got {got}. "
+            f"{_checks.how_to_make_float(q, k, v)}"
         )
     if min(q.ndim, k.ndim, v.ndim) < 3:
+        fix = " For one head, add an axis with x[..., None, :]." * (q.ndim == k.ndim == v.ndim == 2)
         raise ValueError(
             f"{_OP}: expected arrays of [batch, length, heads, dim], or without the batch, got "
-            f"{got}. For one head, add an axis with x[..., None, :]."
+            f"{got}.{fix}"
         )
     if k.shape != v.shape:
         raise ValueError(f"{_OP}: k and v must have the same shape, got {got}.")
@@ -186,7 +186,7 @@ def _zero_past(lengths: jax.Array | None, x: jax.Array) -> jax.Array:
     return jnp.where((positions < lengths[..., None])[..., None, None], x, 0)
 
 
-@functools.partial(jax.jit, static_argnames="settings", inline=True)
+@_host.jit("settings")
 def _attend(
     indexes: Sequence[Index],
     q: jax.Array,

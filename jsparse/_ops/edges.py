@@ -1,14 +1,13 @@
 """Numbers on a graph's edges: from an edge list, and from the nodes at their ends."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jsparse import _checks
+from jsparse import _checks, _host
+from jsparse._formats import orders
 from jsparse._formats import pattern as patterns
-from jsparse._formats import slots
 from jsparse._formats.compressed import BSR, CSR, from_blocks
 from jsparse._formats.pattern import Pattern
 from jsparse._formats.validation import Shape
@@ -45,16 +44,13 @@ def sort_edges(rows: Any, cols: Any, data: Any, shape: Shape) -> tuple[Pattern, 
     pattern, order = patterns.from_coo(op, rows, cols, shape, (1, 1))
 
     def sort(leaf: Any) -> jax.Array:
-        array = as_dense(op, "data", leaf)
+        array = _checks.as_data(op, "data", leaf)
         if array.shape[:1] != rows.shape:
             raise ValueError(
                 f"{op}: {len(rows)} edges need data of shape ({len(rows)}, ...), got "
                 f"{array.shape}. A list of numbers is a pytree: make it an array."
             )
-        if not len(array):
-            return jnp.zeros((pattern.capacity, *array.shape[1:]), array.dtype)
-        array = replicated(array).at[order].get(unique_indices=True)
-        return slots.keep(pattern.indices >= 0, array)
+        return _host.to_device(orders.reorder(replicated(array), order, pattern.indices))
 
     return pattern, jax.tree.map(sort, data, is_leaf=lambda node: isinstance(node, CSR | BSR))
 
@@ -89,7 +85,7 @@ def outer_sum(a: Any, b: Any, pattern: Pattern) -> CSR | BSR:
     return from_blocks(_outer_sum(pattern._index(op), a, b, pattern.block_shape), pattern)
 
 
-@functools.partial(jax.jit, static_argnames="block_shape", inline=True)
+@_host.jit("block_shape")
 def _outer_sum(index: Index, a: jax.Array, b: jax.Array, block_shape: Shape) -> jax.Array:
     dtype = jnp.result_type(a, b)
     wide = accumulator_dtype(dtype)

@@ -1,22 +1,22 @@
 """Lookups in embedding tables."""
 
-import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jsparse import _checks, _settings
+from jsparse import _checks, _host, _settings
 from jsparse._formats import bags as given_bags
-from jsparse._formats import tt_rows
+from jsparse._formats import slots, tt_rows
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.tensor_train import TTEmbedding
 from jsparse._native.shards import mesh_axes
+from jsparse._ops import sparse_rows
 from jsparse._ops.arguments import as_dense
-from jsparse._ops.sparse_rows import dense_rows
 from jsparse._primitives import axes, bags
 from jsparse._primitives.distinct import distinct
+from jsparse._primitives.index import Index
 from jsparse._primitives.products import accumulator_dtype
 from jsparse._primitives.row_max import row_max
 
@@ -59,7 +59,9 @@ def embedding_bag(
         table = _as_table(op, table)
     ids, offsets = given_bags.as_bags(op, ids, offsets, table.shape[0])
     if ids.ndim == 0:
-        raise ValueError(f"{op}: ids is a scalar, but its last axis is a bag. Use ids[..., None].")
+        raise ValueError(
+            f"{op}: ids is a scalar, but its last axis is a bag. Use jnp.atleast_1d(ids)."
+        )
     if weights is not None:
         weights = given_bags.as_weights(op, weights, ids)
     return _look_up(table, ids, offsets, weights, mode)
@@ -97,8 +99,9 @@ def gather_rows(
 def _as_table(op: str, table: Any) -> jax.Array:
     table = as_dense(op, "table", table)
     if table.ndim != 2:
-        fix = "Use table[:, None]." if table.ndim == 1 else "For a stack of tables, use jax.vmap."
-        raise ValueError(f"{op}: table must be [rows, dim], got {_checks.describe(table)}. {fix}")
+        fixes = {0: "", 1: " Use table[:, None]."}
+        fix = fixes.get(table.ndim, " For a stack of tables, use jax.vmap.")
+        raise ValueError(f"{op}: table must be [rows, dim], got {_checks.describe(table)}.{fix}")
     return table
 
 
@@ -107,29 +110,35 @@ def _look_up(table: Any, ids: jax.Array, offsets: Any, weights: Any, mode: str) 
     is_sharded = isinstance(table, jax.Array) and any(axes.specs_of(table))
     if any(axes.specs_of(ids)[:-1]) and not is_sharded:
         return _look_up_per_shard(table, ids, weights, mode)
-    if not isinstance(table, jax.Array):
-        expand = functools.partial(_distinct_rows, op)
-        if whole := axes.out_sharding(ids, ()):
-            # It indexes and reshapes more freely than explicit axes allow under `vmap`.
-            explicit = whole.mesh.explicit_axes
-            expand = jax.sharding.auto_axes(expand, axes=explicit, out_sharding=whole)
-        table, ids = expand(table, ids, offsets)
-    if mode == "max" and any(jnp.iscomplexobj(x) for x in (table, weights) if x is not None):
+    dtypes = [own.dtype for own in (table, weights) if own is not None]
+    if mode == "max" and any(jnp.issubdtype(own, jnp.complexfloating) for own in dtypes):
         raise TypeError(f"{op}: complex numbers have no maximum. Use mode='sum' or 'mean'.")
-    return _pool(table, ids, offsets, weights, mode=mode)
-
-
-def _distinct_rows(
-    op: str, table: Any, ids: jax.Array, offsets: Any
-) -> tuple[jax.Array, jax.Array]:
-    """A small array and ids into it, which give the same bags as a compressed table."""
+    if isinstance(table, jax.Array):
+        return _pool(table, ids, offsets, weights, mode=mode)
     if isinstance(table, TTEmbedding):
-        return tt_rows.distinct_rows(table, ids, offsets)
-    row_ids, ids = _distinct_ids(ids, table.shape[0])
-    return dense_rows(op, table, row_ids), ids
+        rows, local_ids = tt_rows.distinct_rows(table, ids, offsets)
+        return _pool(rows, local_ids, offsets, weights, mode=mode)
+    stored = table._transpose_of or table
+    blocks = slots.summed_duplicates(op, stored.pattern, stored._blocks(op))
+    operands = stored.pattern._index(op), blocks, ids, offsets, weights
+    return _pool_sparse(*operands, mode=mode, transposed=stored is not table)
 
 
-@functools.partial(jax.jit, static_argnames="mode", inline=True)
+@_host.jit("mode", "transposed")
+@axes.automatic
+def _pool_sparse(
+    index: Index, blocks: jax.Array, ids: jax.Array, *bags: Any, mode: str, transposed: bool
+) -> jax.Array:
+    rows = index.columns * blocks.shape[2] if transposed else index.rows * blocks.shape[1]
+    row_ids, local_ids = _distinct_ids(ids, rows)
+
+    def pool(dense_rows: jax.Array) -> jax.Array:
+        return _pool(dense_rows, local_ids, *bags, mode=mode)
+
+    return sparse_rows.reduce_rows(pool, index, blocks, row_ids, transposed)
+
+
+@_host.jit("mode")
 def _look_up_per_shard(table: Any, ids: jax.Array, weights: Any, mode: str) -> jax.Array:
     """Keeps a search for distinct ids, and the work on their rows, within each device's bags."""
     *specs, _ = axes.specs_of(ids)
@@ -144,7 +153,7 @@ def _look_up_per_shard(table: Any, ids: jax.Array, weights: Any, mode: str) -> j
     return axes.reshaped(pooled, (*ids.shape[:-1], table.shape[1]), specs)
 
 
-@functools.partial(jax.jit, static_argnames="rows", inline=True)
+@_host.jit("rows")
 def _distinct_ids(ids: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
     """The distinct rows that `ids` name, and each id's position among them."""
     flat, one_bag, _ = given_bags.flatten(axes.replicated(ids).ravel(), None, None)
@@ -152,7 +161,7 @@ def _distinct_ids(ids: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
     return found.row_ids, axes.sharded_like(found.local_ids[: ids.size].reshape(ids.shape), ids)
 
 
-@functools.partial(jax.jit, inline=True)
+@_host.jit()
 def _gather(
     table: jax.Array, ids: jax.Array, offsets: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -162,7 +171,7 @@ def _gather(
     return bags.take(table, row_ids), local_ids, row_ids
 
 
-@functools.partial(jax.jit, static_argnames="mode", inline=True)
+@_host.jit("mode")
 def _pool(
     table: jax.Array,
     ids: jax.Array,
@@ -195,9 +204,9 @@ def _largest(table: jax.Array, ids: jax.Array, offsets: Any, weights: Any) -> ja
     even = offsets is None and ids.ndim > 1 and ids.size != 0
     flat, offsets, weights = given_bags.flatten(ids, offsets, weights)
     factors = jnp.ones_like(flat, table.dtype) if weights is None else weights
-    pooled, slots = row_max(table, flat, offsets, factors, even=even)
+    pooled, winners = row_max(table, flat, offsets, factors, even=even)
     if weights is not None:
-        pooled *= bags.take_elements(axes.replicated(factors), slots)
+        pooled *= bags.take_elements(axes.replicated(factors), winners)
     bag_spec, dim_spec = axes.specs_of(pooled)
     specs = [bag_spec, *[None] * len(shape)][: len(shape)]
     return axes.reshaped(pooled, (*shape, table.shape[1]), (*specs, dim_spec))

@@ -2,12 +2,10 @@
 
 import itertools
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jsparse import _checks
-from jsparse._formats import orders, slots
+from jsparse import _checks, _host
+from jsparse._formats import orders
 from jsparse._formats.pattern import DynamicPattern
 from jsparse._formats.slots import Matrix
 from jsparse._ops.arguments import check_sparse
@@ -57,15 +55,15 @@ def partition_rows(A: Matrix, num_parts: int) -> tuple[Matrix, np.ndarray]:
         source[: own[-1]] = live[indptr[start] : indptr[stop]]
         columns = np.where(source < 0, -1, indices[source])
         parts.append(orders.with_column_order(own.astype(np.int32), columns, A.pattern._grid[1]))
-    index = Index(*(jnp.asarray(np.stack(arrays)) for arrays in zip(*parts, strict=True)))
+    index = Index(*(_host.to_device(np.stack(arrays)) for arrays in zip(*parts, strict=True)))
     pattern = DynamicPattern(index, (height * block_shape[0], A.shape[1]), block_shape)
 
-    def part_values(source: jax.Array) -> jax.Array:
-        return slots.keep(source >= 0, replicated(values)[source])
-
+    _, sources, values = _host.numpy_or_jax(sources.ravel(), values=[replicated(values)])
+    values = orders.without_padding(values[sources], sources)
+    values = _host.to_device(values.reshape(num_parts, capacity, *values.shape[1:]))
     shifts = (np.arange(num_parts) * height - cuts[:-1]) * block_shape[0]
     positions = np.arange(A.shape[0]) + np.repeat(shifts, heights * block_shape[0])
-    return A._unchecked(jax.vmap(part_values)(jnp.asarray(sources)), pattern), positions
+    return A._unchecked(values, pattern), positions
 
 
 def _balanced_cuts(indptr: np.ndarray, count: int) -> np.ndarray:

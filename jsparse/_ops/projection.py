@@ -1,6 +1,5 @@
 """SparseProjection: reads and writes a fixed subset of an array's features."""
 
-import functools
 import math
 from typing import Any
 
@@ -8,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jsparse import _checks
+from jsparse import _checks, _host
 from jsparse._formats.compressed import CSR
 from jsparse._formats.pattern import Pattern
 from jsparse._ops.arguments import as_dense
@@ -57,7 +56,7 @@ class SparseProjection:
         op = "SparseProjection.from_count"
         size, count = _checks.as_size(op, "size", size), _checks.as_size(op, "count", count)
         if count > size:
-            raise ValueError(f"{op}: cannot choose {count} of {size} features. Pass (size, count).")
+            raise ValueError(f"{op}: cannot choose {count} of {size} features.")
         rng = np.random.default_rng(_checks.as_size(op, "seed", seed))
         return cls(size, np.sort(rng.choice(size, count, replace=False)))
 
@@ -71,7 +70,7 @@ class SparseProjection:
         if size < stride * multiple_of:
             raise ValueError(
                 f"{op}: {size} features hold fewer than {multiple_of} at a stride of {stride}. Use "
-                "a smaller stride."
+                "a smaller stride or multiple_of."
             )
         return cls(size, np.arange(size // stride // multiple_of * multiple_of) * stride)
 
@@ -135,7 +134,7 @@ def _along(op: str, name: str, value: Any, axis: Any, size: int) -> tuple[jax.Ar
     return array, axis % array.ndim
 
 
-@functools.partial(jax.jit, static_argnames=("axis", "transpose"), inline=True)
+@_host.jit("axis", "transpose")
 def _multiply(pattern: Pattern, dense: jax.Array, axis: int, *, transpose: bool) -> jax.Array:
     matrix = CSR(jnp.ones(pattern.capacity, dense.dtype), pattern)
     matrix = matrix.T if transpose else matrix

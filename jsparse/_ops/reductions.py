@@ -1,11 +1,11 @@
 """The products whose terms are not summed: spmm's "mean", "max" and "min"."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jsparse import _host
 from jsparse._formats.compressed import CSR
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._native.backends import current_backend
@@ -24,8 +24,8 @@ def reduced_product(
     op = "spmm"
     if not isinstance(A, CSR):
         raise TypeError(
-            f"{op}: reduce={reduce!r} needs a CSR, got a {type(A).__name__}. Convert it with "
-            "CSR.from_scipy(A.to_scipy())."
+            f"{op}: reduce={reduce!r} needs a CSR, got a {type(A).__name__}. Convert it outside "
+            "jit and grad, with `jsparse.CSR.from_scipy(A.to_scipy()).astype(A.dtype)`."
         )
     if dtype is None:
         dtype = jnp.result_type((A._transpose_of or A).values, x)
@@ -59,9 +59,7 @@ def _rounded(values: jax.Array, dtype: Any, wide: Any) -> jax.Array:
     return in_place_of(values.astype(dtype).astype(wide), values.astype(wide))
 
 
-@functools.partial(
-    jax.jit, static_argnames=("transpose", "padded", "features_last", "dtype"), inline=True
-)
+@_host.jit("transpose", "padded", "features_last", "dtype")
 def _mean(
     index: Index,
     values: jax.Array,
@@ -94,7 +92,7 @@ def _mean(
     return jnp.squeeze(means, width_axis) if x.ndim == 1 else means
 
 
-@functools.partial(jax.jit, static_argnames=("smallest", "features_last", "dtype"), inline=True)
+@_host.jit("smallest", "features_last", "dtype")
 def _extreme(
     index: Index,
     values: jax.Array,

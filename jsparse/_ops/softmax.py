@@ -1,12 +1,11 @@
 """softmax along the rows of a sparse matrix."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jsparse import _checks, _settings
+from jsparse import _checks, _host, _settings
 from jsparse._formats import slots
 from jsparse._formats.slots import Matrix
 from jsparse._native.backends import current_backend
@@ -58,7 +57,8 @@ def _as_mask(op: str, mask: Any, shape: tuple[int, ...]) -> jax.Array:
     if mask.dtype != jnp.bool_:
         raise TypeError(
             f"{op}: mask must be boolean, with True for what is kept, got "
-            f"{_checks.describe(mask)}. Add a bias to the values instead, or compare it with 0."
+            f"{_checks.describe(mask)}. For ones and zeros, pass mask != 0. For an additive mask "
+            "of 0 and -inf, pass mask == 0."
         )
     sizes = zip(reversed(mask.shape), reversed(shape), strict=False)
     if mask.ndim > len(shape) or any(own not in (1, full) for own, full in sizes):
@@ -69,7 +69,7 @@ def _as_mask(op: str, mask: Any, shape: tuple[int, ...]) -> jax.Array:
     return mask
 
 
-@functools.partial(jax.jit, static_argnames="padded", inline=True)
+@_host.jit("padded")
 def _softmax(
     index: Index, values: jax.Array, scale: Any, mask: jax.Array | None, *, padded: bool
 ) -> jax.Array:

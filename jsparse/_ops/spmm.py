@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jsparse import _host
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._native.backends import current_backend
 from jsparse._ops.arguments import as_dense, as_precision
 from jsparse._ops.reductions import reduced_product
-from jsparse._primitives.index import Index
+from jsparse._primitives.index import Index, close
 from jsparse._primitives.products import accumulator_dtype, bind_spmm
 from jsparse._primitives.stencil import StencilRuns
 from jsparse._settings import as_float_dtype, check_choice
@@ -66,10 +67,12 @@ def spmm(
     # x @ A is (A^T x^T)^T, and reading x as features-last does both outer transposes.
     transpose = (stored is matrix) != sparse_first
     is_vector = dense.ndim == 1 or dense.shape[-1 if sparse_first else -2] == 1
-    gated = stored._gated_index is not None
+    index, values = stored.pattern._index("spmm"), stored._checked_values("spmm")
+    if gated := stored._is_gated:
+        index = stored._gated_index or _without_zeros(index, values)
     return _product(
-        stored._gated_index or stored.pattern._index("spmm"),
-        stored._checked_values("spmm"),
+        index,
+        values,
         dense,
         transpose=transpose,
         stencil_runs=stored.pattern._stencil_runs
@@ -80,6 +83,11 @@ def spmm(
         dtype=dtype,
         gated=gated,
     )
+
+
+@_host.jit()
+def _without_zeros(index: Index, values: jax.Array) -> Index:
+    return close(index, jnp.all(values == 0, tuple(range(1, values.ndim))))
 
 
 def _as_product_dtype(dtype: Any, *operands: Any) -> Any:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jsparse import _settings
+from jsparse import _host, _settings
 from jsparse._formats import slots
 from jsparse._formats.slots import Matrix
 from jsparse._ops.arguments import as_real, check_sparse, float_values
@@ -50,7 +50,7 @@ def l2_normalize(A: Matrix, gain: Any = None, *, eps: Any = 1e-12) -> Matrix:
     blocks = _normalize(
         stored.pattern._index(op),
         blocks,
-        slots.summed_duplicates(slots.index_of(op, stored.pattern), blocks),
+        slots.summed_duplicates(op, stored.pattern, blocks),
         gain,
         _settings.as_number(op, "eps", eps, "positive"),
         by_column=stored is A,
@@ -59,7 +59,7 @@ def l2_normalize(A: Matrix, gain: Any = None, *, eps: Any = 1e-12) -> Matrix:
     return result if stored is A else result.T
 
 
-@functools.partial(jax.jit, static_argnames="by_column", inline=True)
+@_host.jit("by_column")
 def _normalize(
     index: Index, blocks: jax.Array, summed: jax.Array, gain: Any, eps: Any, *, by_column: bool
 ) -> jax.Array:
@@ -96,17 +96,19 @@ def gate(A: Matrix, gates: Any, *, straight_through: bool = False) -> Matrix:
       >>> print(value, grad)
       0.5 [1. 2.]
 
-    Warning:
-      Only the result itself and its `.T` know which blocks to skip. Call `gate` last, inside the
-      jitted function; a `scan` may close over the result. A copy, such as `jit` makes of an
-      argument, has the same values but multiplies by its zeros. To drop blocks for good, use
-      `pruning.compact`.
+    Note:
+      A closed entry is a stored zero, and not an absent entry. It still counts in `softmax`, and
+      in a product with `reduce="mean"`, "max" or "min". To leave it out, use `pruning.compact`.
+
+      The result keeps its skipping through `jit`, `.T`, `astype` and scaling. It has the pytree
+      structure of `A`, so a jitted function that was first called with `A` itself is not traced
+      again, and multiplies by the zeros. Call `gate` inside such a function.
     """
     op = "gate"
     values, gates = float_values(op, A), as_gates(op, A, gates)
     straight_through = _settings.as_flag(op, "straight_through", straight_through)
     values, index = _gate(A.pattern._index(op), values, gates, straight_through)
-    result = A._unchecked(values, A.pattern)
+    result = A._unchecked(values, A.pattern, is_gated=True)
     result._gated_index = index
     return result
 
@@ -115,7 +117,7 @@ def as_gates(op: str, A: Any, gates: Any) -> jax.Array:
     return as_real(op, "gates", gates, (A.pattern.capacity,), "slot of A")
 
 
-@functools.partial(jax.jit, static_argnames="straight_through", inline=True)
+@_host.jit("straight_through")
 def _gate(
     index: Index, values: jax.Array, gates: jax.Array, straight_through: bool
 ) -> tuple[jax.Array, Index]:

@@ -66,6 +66,23 @@ def out_sharding(like: Any, specs: Sequence[Any] | None = None) -> Any:
     return sharding if specs is None else sharding.update(spec=PartitionSpec(*specs))
 
 
+def automatic(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that indexes and reshapes more freely than explicit mesh axes allow.
+
+    Its results are whole on each device, except along the axes of an enclosing `vmap`.
+    """
+
+    @functools.wraps(function)
+    def call(*arrays: Any, **static: Any) -> Any:
+        own = functools.partial(function, **static)
+        shardings = (out_sharding(leaf, ()) for leaf in jax.tree.leaves(arrays))
+        if whole := next(filter(None, shardings), None):
+            own = jax.sharding.auto_axes(own, axes=whole.mesh.explicit_axes, out_sharding=whole)
+        return own(*arrays)
+
+    return call
+
+
 def reshaped(array: jax.Array, shape: Sequence[Any], specs: Sequence[Any]) -> jax.Array:
     return array.reshape(shape, out_sharding=out_sharding(array, specs))
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jsparse._primitives.axes import vary_together
 
@@ -16,3 +17,10 @@ def loop(count: Any, body: Callable[[jax.Array, Any], Any], carry: Any, *like: j
         steps = jnp.arange(count, dtype=jnp.int32)
         return jax.lax.scan(lambda carry, step: (body(step, carry), None), carry, steps)[0]
     return jax.lax.fori_loop(jnp.int32(0), count, body, carry)
+
+
+def spans(length: int, most: int) -> tuple[int, int, Callable[[Any], Any]]:
+    """Covers a length: the spans' count, size and nth start. The last may overlap the others."""
+    count = max(1, -(-length // max(1, most)))
+    size = -(-length // count)
+    return count, size, lambda n: jnp.minimum(n * size, length - size) if count > 1 else np.int32(0)

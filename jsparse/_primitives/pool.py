@@ -26,6 +26,7 @@ from jsparse._native.backends import (
     current_backend,
     find_kernel,
     register_on_each_platform,
+    unfoldable_indices,
     use_library,
 )
 from jsparse._native.partitioning import partitioned
@@ -216,6 +217,7 @@ def _lower_products(
         with use_library(params["backend"]):
             return axes.map_batch_axes(single, arrays, ranks)
 
+    operands = unfoldable_indices(operands, ctx.avals_in)
     return mlir.lower_fun(compute, multiple_results=False)(ctx, *operands)
 
 

@@ -28,9 +28,9 @@ spmm_p = new_primitive("spmm")
 sddmm_p = new_primitive("sddmm")
 
 # Values of JAX's `default_matmul_precision`. The others need more bits than tf32 has.
-_TF32_OR_LESS = (
-    *("default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32"),
-    *("F16_F16_F16", "F16_F16_F32", "BF16_BF16_BF16", "BF16_BF16_F32"),
+_TF32 = ("high", "tensorfloat32", "TF32_TF32_F32")
+_LESS_THAN_TF32 = (
+    *("default", "bfloat16", "F16_F16_F16", "F16_F16_F32", "BF16_BF16_BF16", "BF16_BF16_F32"),
     *(f"ANY_F8_ANY_F8_{sums}{fast}" for sums in ("F32", "ANY") for fast in ("", "_FAST_ACCUM")),
 )
 
@@ -142,7 +142,9 @@ def has_native_dtype(*avals: Any) -> bool:
 def default_precision() -> jax.lax.Precision:
     """Full precision, unless JAX's `default_matmul_precision` setting asks for tf32 or less."""
     setting = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-    return jax.lax.Precision.DEFAULT if setting in _TF32_OR_LESS else jax.lax.Precision.HIGHEST
+    if setting in _LESS_THAN_TF32:
+        return jax.lax.Precision.DEFAULT
+    return jax.lax.Precision.HIGH if setting in _TF32 else jax.lax.Precision.HIGHEST
 
 
 def allows_tf32(precision: jax.lax.Precision) -> bool:

@@ -60,9 +60,10 @@ def _select(
     """The elements at `slots`, by products: a gather's transpose would add with atomics."""
     rows, dim = table.shape
     found = distinct(ids, offsets, rows, "local_ids")
-    if len(found.row_ids) * dim >= _checks.INT32_MAX:
+    size = found.row_ids.size * dim
+    if not jax.export.is_symbolic_dim(size) and size >= _checks.INT32_MAX:
         raise ValueError(
-            f"embedding_bag: the derivative of mode='max' over {len(found.row_ids)} rows of {dim} "
+            f"embedding_bag: the derivative of mode='max' over {size // dim} rows of {dim} "
             "does not fit 32-bit indices. Use a smaller batch."
         )
     local = found.local_ids.at[jnp.maximum(slots, 0)].get(out_sharding=axes.out_sharding(slots))
@@ -129,7 +130,7 @@ def _portable_single(
     offsets: jax.Array, ids: jax.Array, weights: jax.Array, table: jax.Array, *, inverted: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Two passes over chunks of slots: one finds the largest values, and one where they are."""
-    (size,), (rows, dim), count = ids.shape, table.shape, len(offsets) - 1
+    (size,), (rows, dim), count = ids.shape, table.shape, offsets.shape[0] - 1
     if 0 in (rows, dim, count):
         return jnp.zeros((count, dim), table.dtype), jnp.full((count, dim), -1, jnp.int32)
     wide = products.accumulator_dtype(table.dtype)

@@ -110,10 +110,12 @@ def _rows_from_left(cores: Cores, digits: list[jax.Array]) -> tuple[jax.Array, j
 
 def _in_chunks(contract: _Contraction, shape: tuple[int, int], digits: _Digits) -> jax.Array:
     """`shape` is the number of chunks and their size. The gradient computes each one again."""
+    # A lone chunk too: or else the other platform's branch would keep zeros of its products' size.
+    contract = jax.checkpoint(contract, prevent_cse=False)
     if shape[0] == 1:
         return contract(digits)
     chunks = vary_together(*(own.reshape(shape) for own in digits))
-    return jax.lax.collapse(jax.lax.map(jax.checkpoint(contract, prevent_cse=False), chunks), 0, 2)
+    return jax.lax.collapse(jax.lax.map(contract, chunks), 0, 2)
 
 
 def _product_bytes(cores: Cores) -> int:

@@ -48,7 +48,7 @@ def _with_spare_rows(ids: jax.Array, live: jax.Array) -> jax.Array:
     JAX differentiates a scatter cheaply only if its rows are distinct, and checkify reports any
     that is out of range.
     """
-    size = len(ids)
+    size = ids.shape[0]
     taken = jnp.zeros(size + 1, bool).at[jnp.where(live, jnp.minimum(ids, size), size)].set(True)
     spare = jnp.argsort(taken[:size], stable=True).astype(ids.dtype)
     return jnp.where(live, ids, spare[jnp.maximum(jnp.cumsum(~live) - 1, 0)])

@@ -2,6 +2,10 @@
 
 Shapes count blocks. In a layer `x @ A`, rows are inputs and columns are outputs. In attention,
 rows are queries and columns are keys.
+
+A mask takes a byte for every block, stored or not. With `sparse=True`, each layout is instead a
+boolean SciPy `csr_array` with the same blocks, at a cost that follows their number. For both
+kinds, `a + b` is the union and `a * b` the intersection.
 """
 
 from jsparse.layouts._attention import (

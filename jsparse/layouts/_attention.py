@@ -1,24 +1,24 @@
-"""Layouts for attention, whose rows are queries and columns keys. Combine them with & and |."""
+"""Layouts for attention, whose rows are queries and columns keys."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jsparse import _checks, _settings
-from jsparse._formats.validation import Shape
+from jsparse._formats.validation import Shape, concrete_mask
+from jsparse.layouts._masks import Layout, checked_shape, from_positions, from_ranges
 
 # How many pairs of positions a predicate is asked about at once.
 _PAIRS_PER_CALL = 1 << 22
+# More than this take minutes.
+_MANY_PAIRS = 10**11
+# Among candidates, this many neighbouring queries are asked about the same keys.
+_QUERIES_PER_CALL = 128
 
 
-def _positions(op: str, shape: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The rows as a column, and the columns as a row."""
-    rows, cols = _checks.as_shape(op, "shape", shape)
-    return np.arange(rows)[:, None], np.arange(cols)[None, :]
-
-
-def causal(shape: Shape, block_shape: Shape = (1, 1)) -> np.ndarray:
+def causal(shape: Shape, block_shape: Shape = (1, 1), *, sparse: bool = False) -> Layout:
     """The blocks in which some key is no later than some query.
 
     To mask the later keys inside those blocks too, pass `is_causal=True` to `attention`.
@@ -26,6 +26,7 @@ def causal(shape: Shape, block_shape: Shape = (1, 1)) -> np.ndarray:
     Args:
       shape: (rows, columns), in blocks.
       block_shape: the pattern's block shape. It matters only if it is not square.
+      sparse: whether to give a SciPy `csr_array`, and build no mask.
 
     Example:
       >>> print(jsparse.layouts.causal((2, 3)).astype(int))
@@ -33,18 +34,20 @@ def causal(shape: Shape, block_shape: Shape = (1, 1)) -> np.ndarray:
        [1 1 0]]
     """
     op = "layouts.causal"
-    rows, cols = _positions(op, shape)
+    shape = checked_shape(op, shape, sparse)
     height, width = _checks.as_shape(op, "block_shape", block_shape, minimum=1)
-    return cols * width < (rows + 1) * height
+    stops = -(np.arange(1, shape[0] + 1) * -height // width)
+    return from_ranges(op, shape, 0, stops, 1, sparse)
 
 
-def sliding_window(shape: Shape, window: int | tuple[int, int]) -> np.ndarray:
+def sliding_window(shape: Shape, window: int | tuple[int, int], *, sparse: bool = False) -> Layout:
     """A band around the diagonal.
 
     Args:
       shape: (rows, columns), in blocks.
       window: how many blocks a query block sees besides its own, as (before, after), or one
         number for both.
+      sparse: whether to give a SciPy `csr_array`, and build no mask.
 
     Example:
       >>> print(jsparse.layouts.sliding_window((3, 4), (1, 0)).astype(int))
@@ -53,16 +56,17 @@ def sliding_window(shape: Shape, window: int | tuple[int, int]) -> np.ndarray:
        [0 1 1 0]]
     """
     op = "layouts.sliding_window"
-    rows, cols = _positions(op, shape)
+    rows, cols = shape = checked_shape(op, shape, sparse)
     sides = window if isinstance(window, tuple | list) else (window, window)
     if len(sides) != 2:
         raise ValueError(f"{op}: window must be a number or a pair (before, after), got {window}.")
     before, after = (_checks.as_size(op, "window", side) for side in sides)
-    before, after = min(before, rows.size), min(after, cols.size)  # sys.maxsize would overflow
-    return (cols >= rows - before) & (cols <= rows + after)
+    before, after = min(before, rows), min(after, cols)  # sys.maxsize would overflow
+    own = np.arange(rows)
+    return from_ranges(op, shape, np.maximum(own - before, 0), own + after + 1, 1, sparse)
 
 
-def strided(shape: Shape, stride: int, *, fixed: bool = False) -> np.ndarray:
+def strided(shape: Shape, stride: int, *, fixed: bool = False, sparse: bool = False) -> Layout:
     """One key block in every `stride`.
 
     Args:
@@ -70,6 +74,7 @@ def strided(shape: Shape, stride: int, *, fixed: bool = False) -> np.ndarray:
       stride: the distance between the blocks of a row.
       fixed: if false, a query block sees the blocks at multiples of `stride` from its own. If
         true, all see the same ones: the last of each `stride`.
+      sparse: whether to give a SciPy `csr_array`, and build no mask.
 
     Example:
       >>> print(jsparse.layouts.strided((2, 6), 3).astype(int))
@@ -80,18 +85,20 @@ def strided(shape: Shape, stride: int, *, fixed: bool = False) -> np.ndarray:
        [0 0 1 0 0 1]]
     """
     op = "layouts.strided"
-    rows, cols = _positions(op, shape)
+    rows, cols = shape = checked_shape(op, shape, sparse)
     stride = _checks.as_size(op, "stride", stride, minimum=1)
     fixed = _settings.as_flag(op, "fixed", fixed)
-    return cols % stride == (np.full_like(rows, -1) if fixed else rows) % stride
+    starts = stride - 1 if fixed else np.arange(rows) % stride
+    return from_ranges(op, shape, starts, cols, stride, sparse)
 
 
-def global_tokens(shape: Shape, blocks: Any) -> np.ndarray:
+def global_tokens(shape: Shape, blocks: Any, *, sparse: bool = False) -> Layout:
     """Full rows and columns, for the blocks of tokens that see all and are seen by all.
 
     Args:
       shape: (rows, columns), in blocks.
       blocks: how many blocks at the start are global, or a list of the global blocks' positions.
+      sparse: whether to give a SciPy `csr_array`, and build no mask.
 
     Example:
       >>> print(jsparse.layouts.global_tokens((3, 4), 1).astype(int))
@@ -100,17 +107,24 @@ def global_tokens(shape: Shape, blocks: Any) -> np.ndarray:
        [1 0 0 0]]
     """
     op = "layouts.global_tokens"
-    rows, cols = _positions(op, shape)
+    rows, cols = shape = checked_shape(op, shape, sparse)
     if np.ndim(blocks) == 0:
         blocks = range(_checks.as_size(op, "blocks", blocks))
     chosen = np.asarray(_checks.as_indices(op, "blocks", blocks))
     _checks.check_range(op, "blocks", chosen, max(shape), "It counts blocks, not tokens.")
-    return np.isin(rows, chosen) | np.isin(cols, chosen)
+    full_rows, full_cols = (np.isin(np.arange(side), chosen) for side in shape)
+    by_row = from_ranges(op, shape, 0, full_rows * cols, 1, sparse)
+    return by_row + from_ranges(op, shape[::-1], 0, full_cols * rows, 1, sparse).T
 
 
 def from_predicate(
-    shape: Shape, predicate: Callable[[np.ndarray, np.ndarray], Any], block_shape: Shape = (1, 1)
-) -> np.ndarray:
+    shape: Shape,
+    predicate: Callable[[np.ndarray, np.ndarray], Any],
+    block_shape: Shape = (1, 1),
+    *,
+    within: Any = None,
+    sparse: bool = False,
+) -> Layout:
     """The blocks in which `predicate` holds for at least one pair of positions.
 
     A block is kept whole: `attention` does not apply the predicate inside it.
@@ -118,9 +132,12 @@ def from_predicate(
     Args:
       shape: (rows, columns), in blocks.
       predicate: `predicate(queries, keys)` gets NumPy arrays of token positions, [n, 1] and
-        [1, m], and returns booleans that broadcast to [n, m]. It is asked about every pair, a few
-        million at a time.
+        [1, m], and returns booleans that broadcast to [n, m]. It is asked about a few million
+        pairs at a time.
       block_shape: the pattern's block shape.
+      within: a layout of candidates, such as a wide `sliding_window`. Other blocks are left out,
+        so the time follows the number of candidates. Without it, every pair is tried.
+      sparse: whether to give a SciPy `csr_array`, and build no mask.
 
     Example:
       >>> near = lambda queries, keys: abs(queries - keys) < 3
@@ -129,17 +146,43 @@ def from_predicate(
        [1 1 1 0]]
     """
     op = "layouts.from_predicate"
-    rows, cols = _checks.as_shape(op, "shape", shape)
+    rows, cols = shape = checked_shape(op, shape, sparse)
     height, width = _checks.as_shape(op, "block_shape", block_shape, minimum=1)
     _settings.check_callable(op, "predicate", predicate, "(queries, keys)")
-    mask, keys = np.zeros((rows, cols), bool), np.arange(cols * width)[None, :]
-    step = max(1, _PAIRS_PER_CALL // max(height * keys.size, 1))
+    if within is None:
+        step = max(1, _PAIRS_PER_CALL // max(height * cols * width, 1))
+        _warn_of_many_pairs(op, rows * height * cols * width)
+    else:
+        step, within = max(1, _QUERIES_PER_CALL // height), concrete_mask(op, "within", within)
+        if within.shape != shape:
+            raise ValueError(f"{op}: within must have the shape {shape}, got {within.shape}.")
+    at_once = max(1, _PAIRS_PER_CALL // (step * height * width))
+    found = [np.zeros((2, 0), np.int32)]
     for first in range(0, rows, step):
-        count = min(step, rows - first)
-        queries = np.arange(first * height, (first + count) * height)[:, None]
-        holds = _ask(op, predicate, queries, keys)
-        mask[first : first + count] = np.any(holds.reshape(count, height, cols, width).any(1), 2)
-    return mask
+        last = min(first + step, rows)
+        queries = np.arange(first * height, last * height)[:, None]
+        tried = np.arange(cols) if within is None else np.unique(within[first:last].indices)
+        for start in range(0, len(tried), at_once):
+            own = tried[start : start + at_once].astype(int)
+            keys = (own[:, None] * width + np.arange(width)).reshape(1, -1)
+            holds = _ask(op, predicate, queries, keys).reshape(-1, height, len(own), width)
+            row, place = np.nonzero(np.any(holds.any(1), 2))
+            found.append(np.array([first + row, own[place]], np.int32))
+    row, col = np.concatenate(found, axis=1)
+    layout = from_positions(shape, row, col, sparse)
+    if within is None:
+        return layout
+    return layout * (within if sparse else within.toarray())
+
+
+def _warn_of_many_pairs(op: str, count: int) -> None:
+    if count > _MANY_PAIRS:
+        warnings.warn(
+            f"{op}: trying all {count:.0e} pairs of positions will take minutes or hours. Pass a "
+            "layout of candidate blocks as `within`.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _ask(op: str, predicate: Any, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from jsparse._formats import validation
 
@@ -31,13 +30,13 @@ def mix_factor(masks: Sequence[Any]) -> np.ndarray:
     for step, given in enumerate(masks):
         mask = validation.concrete_mask(op, f"masks[{step}]", given)
         if reached is None:
-            reached = mask
-        elif reached.shape[1] != len(mask):
+            reached = mask.toarray()
+        elif reached.shape[1] != mask.shape[0]:
             raise ValueError(
-                f"{op}: masks[{step}] has {len(mask)} rows, but the layer before has "
+                f"{op}: masks[{step}] has {mask.shape[0]} rows, but the layer before has "
                 f"{reached.shape[1]} columns. Rows are inputs, and columns outputs."
             )
         else:
-            reached = reached @ scipy.sparse.csr_array(mask)  # booleans add by "or"
+            reached = reached @ mask  # booleans add by "or"
         shares.append(np.count_nonzero(reached) / max(reached.size, 1))
     return np.array(shares)

@@ -5,27 +5,33 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from jsparse import _checks, _settings
-from jsparse._formats.validation import Shape
+from jsparse._formats.validation import Shape, check_capacity
+from jsparse.layouts._masks import Layout, checked_shape, from_positions
+
+_Positions = tuple[np.ndarray, np.ndarray]
 
 
-def random(shape: Shape, density: float, *, seed: int) -> np.ndarray:
+def random(shape: Shape, density: float, *, seed: int, sparse: bool = False) -> Layout:
     """Exactly `round(density * rows * columns)` blocks, placed uniformly.
 
     Args:
       shape: (rows, columns), in blocks.
       density: the share of blocks that are stored, from 0 to 1.
       seed: the same seed gives the same layout.
+      sparse: whether to give a SciPy `csr_array`, and build no mask.
 
     Example:
       >>> print(jsparse.layouts.random((10, 20), 0.25, seed=0).sum())
       50
     """
-    return _at_density("layouts.random", shape, density, seed, _uniform)
+    op = "layouts.random"
+    return _at_density(op, checked_shape(op, shape, sparse), density, seed, sparse, _uniform)
 
 
-def balanced(shape: Shape, density: float, *, seed: int) -> np.ndarray:
+def balanced(shape: Shape, density: float, *, seed: int, sparse: bool = False) -> Layout:
     """Like `random`, but the rows' block counts differ by at most 1, and so do the columns'.
 
     No input or output is left out while there are blocks enough, and work divides evenly.
@@ -34,10 +40,11 @@ def balanced(shape: Shape, density: float, *, seed: int) -> np.ndarray:
       >>> print(jsparse.layouts.balanced((4, 8), 0.25, seed=0).sum(axis=1))
       [2 2 2 2]
     """
-    return _at_density("layouts.balanced", shape, density, seed, _balanced)
+    op = "layouts.balanced"
+    return _at_density(op, checked_shape(op, shape, sparse), density, seed, sparse, _balanced)
 
 
-def barabasi_albert(shape: Shape, links: int, *, seed: int) -> np.ndarray:
+def barabasi_albert(shape: Shape, links: int, *, seed: int, sparse: bool = False) -> Layout:
     """A Barabasi-Albert graph, with the diagonal and a full `links` x `links` corner of hubs.
 
     A square layout of n blocks a side is symmetric, and has `(2 * links + 1) * (n - links) +
@@ -48,6 +55,7 @@ def barabasi_albert(shape: Shape, links: int, *, seed: int) -> np.ndarray:
       shape: (rows, columns), in blocks.
       links: how many earlier nodes each node joins, preferring those with many links.
       seed: the same seed gives the same layout.
+      sparse: whether to give a SciPy `csr_array`, and build no mask.
 
     Example:
       >>> print(jsparse.layouts.barabasi_albert((16, 64), 2, seed=0).sum())
@@ -56,7 +64,7 @@ def barabasi_albert(shape: Shape, links: int, *, seed: int) -> np.ndarray:
     import networkx  # slow to import
 
     op = "layouts.barabasi_albert"
-    shape = _checks.as_shape(op, "shape", shape)
+    shape = checked_shape(op, shape, sparse)
     links = _checks.as_size(op, "links", links, minimum=1)
     if links >= min(shape):
         raise ValueError(
@@ -66,14 +74,15 @@ def barabasi_albert(shape: Shape, links: int, *, seed: int) -> np.ndarray:
 
     def square(size: int, seed: int) -> np.ndarray:
         start = networkx.star_graph([links, *range(links)])  # the first node after the corner
-        mask = _adjacency(networkx.barabasi_albert_graph(size, links, seed, start))
-        mask[:links, :links] = True
-        return mask
+        graph = networkx.barabasi_albert_graph(size, links, seed, start)
+        return np.concatenate([_adjacency(graph), np.indices((links, links)).reshape(2, -1)], 1)
 
-    return _of_squares(shape, square, _generator(op, seed))
+    return _of_squares(shape, square, _generator(op, seed), sparse)
 
 
-def watts_strogatz(shape: Shape, links: int, probability: float, *, seed: int) -> np.ndarray:
+def watts_strogatz(
+    shape: Shape, links: int, probability: float, *, seed: int, sparse: bool = False
+) -> Layout:
     """A Watts-Strogatz graph, with the diagonal: a ring in which some links lead anywhere.
 
     A square layout of n blocks a side is symmetric, and has `(2 * links + 1) * n` blocks. A
@@ -84,6 +93,7 @@ def watts_strogatz(shape: Shape, links: int, probability: float, *, seed: int) -
       links: how many neighbours each node has on each side of the ring.
       probability: the chance that a link is moved to a random node.
       seed: the same seed gives the same layout.
+      sparse: whether to give a SciPy `csr_array`, and build no mask.
 
     Example:
       >>> print(jsparse.layouts.watts_strogatz((5, 5), 1, 0.0, seed=0).astype(int))
@@ -96,7 +106,7 @@ def watts_strogatz(shape: Shape, links: int, probability: float, *, seed: int) -
     import networkx  # slow to import
 
     op = "layouts.watts_strogatz"
-    shape = _checks.as_shape(op, "shape", shape)
+    shape = checked_shape(op, shape, sparse)
     links = _checks.as_size(op, "links", links)
     probability = _as_share(op, "probability", probability)
     if 2 * links >= min(shape):
@@ -108,7 +118,7 @@ def watts_strogatz(shape: Shape, links: int, probability: float, *, seed: int) -
     def square(size: int, seed: int) -> np.ndarray:
         return _adjacency(networkx.watts_strogatz_graph(size, 2 * links, probability, seed=seed))
 
-    return _of_squares(shape, square, _generator(op, seed))
+    return _of_squares(shape, square, _generator(op, seed), sparse)
 
 
 def _generator(op: str, seed: Any) -> np.random.Generator:
@@ -122,34 +132,46 @@ def _as_share(op: str, name: str, value: Any) -> float:
 
 
 def _at_density(
-    op: str, shape: Any, density: Any, seed: Any, place: Callable[..., None]
-) -> np.ndarray:
-    """`place(mask, count, rng)` sets at most half of an empty mask."""
-    shape, density = _checks.as_shape(op, "shape", shape), _as_share(op, "density", density)
-    mask, rng = np.zeros(shape, bool), _generator(op, seed)
-    count = round(density * mask.size)
-    if count == 0 and density > 0 and mask.size:
+    op: str, shape: Shape, density: Any, seed: Any, sparse: bool, place: Callable[..., _Positions]
+) -> Layout:
+    """`place(shape, count, rng)` chooses at most half of the positions."""
+    density, rng, size = _as_share(op, "density", density), _generator(op, seed), math.prod(shape)
+    count = round(density * size)
+    if count == 0 and density > 0 and size:
         raise ValueError(
             f"{op}: a density of {density} is less than one block of {shape[0]} x {shape[1]}. Pass "
-            f"at least {1 / mask.size:.3g}, or use smaller blocks."
+            f"at least {1 / size:.3g}, or use smaller blocks."
         )
-    if fewer := min(count, mask.size - count):
-        place(mask, fewer, rng)
-    return mask if fewer == count else ~mask
+    if sparse:
+        check_capacity(op, count)
+    fewer = min(count, size - count)
+    rows, cols = place(shape, fewer, rng) if fewer else np.zeros((2, 0), int)
+    if fewer == count:
+        return from_positions(shape, rows, cols, sparse)
+    mask = ~from_positions(shape, rows, cols, sparse=False)
+    return scipy.sparse.csr_array(mask) if sparse else mask
 
 
-def _uniform(mask: np.ndarray, count: int, rng: np.random.Generator) -> None:
-    # Drawing again for collisions needs no list of all positions, as `choice` would.
-    while missing := count - np.count_nonzero(mask):
-        mask.flat[rng.integers(mask.size, size=missing)] = True
+def _uniform(shape: Shape, count: int, rng: np.random.Generator) -> _Positions:
+    """Drawing again for collisions needs no list of all positions, as `choice` would."""
+    size, chosen = math.prod(shape), np.zeros(0, int)
+    if size <= 16 * count:  # a mask is no larger than the positions, and quicker than sorting
+        mask = np.zeros(size, bool)
+        while missing := count - int(np.count_nonzero(mask)):
+            mask[rng.integers(size, size=missing)] = True
+        chosen = np.flatnonzero(mask)
+    while missing := count - len(chosen):
+        chosen = np.sort(np.append(chosen, rng.integers(size, size=missing)))
+        chosen = chosen[np.diff(chosen, prepend=-1) != 0]
+    return np.divmod(chosen, shape[1])
 
 
-def _balanced(mask: np.ndarray, count: int, rng: np.random.Generator) -> None:
+def _balanced(shape: Shape, count: int, rng: np.random.Generator) -> _Positions:
     """Deals the columns to the rows in turn, then has random pairs of rows trade them.
 
     A trade keeps every row's and column's count. Short rows hold a spare column, numbered `cols`.
     """
-    rows, cols = mask.shape
+    rows, cols = shape
     longest = -(-count // rows)
     table = np.full((rows, longest), cols)
     dealt = np.ones(table.shape, bool)
@@ -166,20 +188,23 @@ def _balanced(mask: np.ndarray, count: int, rng: np.random.Generator) -> None:
         )
         table = table[rng.permutation(rows)]
     row, place = np.nonzero(table < cols)
-    mask[row, table[row, place]] = True
+    return row, table[row, place]
 
 
 def _adjacency(graph: Any) -> np.ndarray:
-    mask = np.eye(len(graph), dtype=bool)
-    first, second = np.array(graph.edges, int).reshape(-1, 2).T
-    mask[first, second] = mask[second, first] = True
-    return mask
+    """[2, entries]: the rows and columns of the diagonal, and of each edge both ways."""
+    edges = np.array(graph.edges, int).reshape(-1, 2).T
+    return np.concatenate([np.tile(np.arange(len(graph)), (2, 1)), edges, edges[::-1]], 1)
 
 
 def _of_squares(
-    shape: Shape, square: Callable[[int, int], np.ndarray], rng: np.random.Generator
-) -> np.ndarray:
-    size = min(shape)
+    shape: Shape, square: Callable[[int, int], np.ndarray], rng: np.random.Generator, sparse: bool
+) -> Layout:
+    size, axis = min(shape), int(shape[1] > shape[0])
     seeds = rng.integers(2**63, size=-(-max(shape) // size)).tolist()
     squares = [square(size, seed) for seed in seeds]
-    return np.concatenate(squares, axis=int(shape[1] > shape[0]))[: shape[0], : shape[1]]
+    for number, own in enumerate(squares):
+        own[axis] += number * size
+    positions = np.concatenate(squares, 1)
+    rows, cols = positions[:, positions[axis] < shape[axis]]
+    return from_positions(shape, rows, cols, sparse)

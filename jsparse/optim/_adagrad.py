@@ -1,12 +1,11 @@
 """Adagrad, with the options of Caffe2's."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jsparse import _checks
+from jsparse import _checks, _host
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.row_sparse import RowSparse
 from jsparse._primitives import rule
@@ -190,7 +189,7 @@ def adagrad_update(
     return _bare_update(old, grad, fixed._replace(learning_rate=rate), seed)
 
 
-@functools.partial(jax.jit, inline=True)
+@_host.jit()
 def _bare_update(old: Variables, grad: Any, coefficients: Coefficients, seed: Any) -> AdagradUpdate:
     if not isinstance(grad, RowSparse):
         new, rate, update, _ = _leaves.dense_update(old, grad, coefficients, None, seed, axes=1)
@@ -198,7 +197,7 @@ def _bare_update(old: Variables, grad: Any, coefficients: Coefficients, seed: An
     by_row = grad._by_row(len(old.param), accumulator_dtype(old.param.dtype))
     flat, row = _leaves.flatten_rows(old), old.param.shape[1:]
     if old.param.size == 0:
-        zeros = jnp.zeros((len(by_row.row_ids), flat.param.shape[1]), by_row.values.dtype)
+        zeros = jnp.zeros((by_row.row_ids.shape[0], flat.param.shape[1]), by_row.values.dtype)
         nothing = _as_row_sparse(by_row.row_ids, zeros, row)
         return AdagradUpdate(old.param, old.second, nothing, nothing)
     new, rate, update, decayed = plain_update(flat, by_row, coefficients, None, seed)
@@ -214,16 +213,20 @@ def _bare_update(old: Variables, grad: Any, coefficients: Coefficients, seed: An
 
 def _as_row_sparse(row_ids: jax.Array, part: jax.Array, row: tuple[int, ...]) -> RowSparse:
     """`part` has a flat row, or one number that broadcasts along the row, for each id."""
-    values = part.reshape(len(part), *(row if part.ndim == 2 else [1] * len(row)))
+    values = part.reshape(part.shape[0], *(row if part.ndim == 2 else [1] * len(row)))
     # Without offsets, a vector's values would be read as the row of a single bag.
-    return RowSparse(row_ids, values, None if row else jnp.arange(len(part) + 1, dtype=jnp.int32))
+    return RowSparse(
+        row_ids, values, None if row else jnp.arange(part.shape[0] + 1, dtype=jnp.int32)
+    )
 
 
 def _fused(
     old: Variables, row_ids: jax.Array, decayed: jax.Array, coefficients: Coefficients, seed: Any
 ) -> Variables:
     """For bfloat16, into which XLA scatters by way of a float32 copy of the whole array."""
-    starts = jnp.arange(len(row_ids) + 1, dtype=jnp.int32)
-    grad = RowGradient(row_ids, starts, starts[:-1], jnp.ones(len(row_ids), decayed.dtype), decayed)
+    starts = jnp.arange(row_ids.shape[0] + 1, dtype=jnp.int32)
+    grad = RowGradient(
+        row_ids, starts, starts[:-1], jnp.ones(row_ids.shape[0], decayed.dtype), decayed
+    )
     old, coefficients = old._replace(row_count=None), coefficients._replace(coupled_decay=0.0)
     return _leaves.fused_update(old, grad, coefficients, jnp.int32(0), seed)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jsparse import _checks
+from jsparse import _checks, _host
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.row_sparse import RowSparse
 from jsparse._primitives import rule
@@ -106,7 +106,7 @@ def _sum_of_squares(op: str, leaf: Any, table: Any) -> Any:
     return jnp.square(array.astype(accumulator_dtype(array.dtype))).sum()
 
 
-@functools.partial(jax.jit, static_argnames="rows", inline=True)
+@_host.jit("rows")
 def _sum_of_row_squares(grad: RowSparse, rows: int) -> jax.Array:
     wide = accumulator_dtype(jnp.result_type(grad.values, float))
     return jnp.square(grad._by_row(rows, wide).sums()).sum()

@@ -1,13 +1,12 @@
 """Updates one leaf of a tree of parameters: an array or a sparse matrix."""
 
-import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jsparse import _checks
+from jsparse import _checks, _host
 from jsparse._formats.compressed import BSR
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.pattern import Pattern
@@ -193,7 +192,7 @@ def fused_update(
 
 
 # Jitted, so that an eager step is one dispatch per leaf.
-@functools.partial(jax.jit, static_argnames="axes", inline=True)
+@_host.jit("axes")
 def update(
     old: Variables,
     grad: jax.Array | RowSparse,

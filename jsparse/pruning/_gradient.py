@@ -1,6 +1,5 @@
 """The gradient of a layer's weights at every position, stored or not."""
 
-import functools
 import math
 from typing import Any
 
@@ -8,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jsparse import _checks, _settings
+from jsparse import _checks, _host, _settings
 from jsparse._formats import slots, validation
 from jsparse._formats.validation import Shape
 from jsparse._ops.arguments import as_dense
 from jsparse._primitives.axes import replicated
-from jsparse._primitives.loops import loop
+from jsparse._primitives.loops import loop, spans
 from jsparse._primitives.products import accumulator_dtype, default_precision
-from jsparse.pruning._select import TILE_ELEMENTS, TILE_SIDE, spans
+from jsparse.pruning._select import TILE_ELEMENTS, TILE_SIDE
 
 _POOLS: dict[str, Any] = {"sum": jnp.sum, "mean": jnp.mean, "max": jnp.max}
 
@@ -129,7 +128,7 @@ def pooled_window(
     return loop(down * across, write_tile, scores.real, x, dy)
 
 
-@functools.partial(jax.jit, static_argnames=("block_shape", "pool"), inline=True)
+@_host.jit("block_shape", "pool")
 def pooled(x: jax.Array, dy: jax.Array, block_shape: Shape, pool: str) -> jax.Array:
     grid = x.shape[1] // block_shape[0], dy.shape[1] // block_shape[1]
     return pooled_window(x, dy, block_shape, pool, (np.int32(0), np.int32(0)), grid)

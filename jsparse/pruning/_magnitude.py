@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jsparse import _checks, _settings
+from jsparse import _checks, _host, _settings
 from jsparse._formats import slots
 from jsparse._formats.slots import Matrix
 from jsparse._ops.arguments import check_sparse, float_values
 from jsparse._ops.weights import as_gates, gate
-from jsparse._primitives.axes import vary_together
+from jsparse._primitives.axes import automatic, vary_together
 from jsparse._primitives.products import accumulator_dtype
 from jsparse.pruning import _select
 
@@ -74,7 +74,7 @@ def gates_by_magnitude(A: Any, sparsity: Any, *, norm: str = "l2") -> jax.Array:
     op = "gates_by_magnitude"
     sizes = norms(op, A, norm)
     sparsity = _settings.as_number(op, "sparsity", sparsity, "in [0, 1]")
-    live = A.pattern.indices >= 0
+    live = A.pattern._rows(op)[1] >= 0
     kept = _kept(live.sum(dtype=np.int32), jnp.asarray(sparsity, jnp.float32))
     return _largest(jax.lax.stop_gradient(sizes), live, kept)
 
@@ -95,7 +95,8 @@ def _kept(stored: jax.Array, sparsity: jax.Array) -> jax.Array:
     return high * share + low * digits + carry
 
 
-@jax.jit
+@_host.jit(inline=False)
+@automatic
 def _largest(sizes: jax.Array, live: jax.Array, k: jax.Array) -> jax.Array:
     k = vary_together(k, sizes, live)[0]
     return _select.as_list(_select.largest_in_list(_select.taken_from(sizes), live, k), len(sizes))
@@ -119,7 +120,7 @@ def gates_by_threshold(A: Any, threshold: Any, *, norm: str = "l2") -> jax.Array
     """
     op = "gates_by_threshold"
     threshold = _settings.as_number(op, "threshold", threshold, "at least 0")
-    return (norms(op, A, norm) >= threshold) & (A.pattern.indices >= 0)
+    return (norms(op, A, norm) >= threshold) & (A.pattern._rows(op)[1] >= 0)
 
 
 def compact(A: Matrix, gates: Any) -> tuple[Matrix, jax.Array]:
@@ -145,18 +146,18 @@ def compact(A: Matrix, gates: Any) -> tuple[Matrix, jax.Array]:
     op = "compact"
     float_values(op, A)
     checked, pattern = as_gates(op, A, gates), A.pattern
-    xp: Any = jnp
-    if not pattern.is_dynamic:
-        xp, gates = np, _checks.as_host_or_traced(op, "gates", gates)
-        if _checks.is_traced(gates):
-            raise TypeError(
-                f"{op}: traced gates cannot set the size of a static pattern. Call it outside jit, "
-                "or pass A.dynamic()."
-            )
-    is_open = xp.asarray(gates) != 0
-    rows, cols = (xp.where(is_open, indices, -1) for indices in pattern._coordinates(op))
-    result, order = slots.rearranged(A, rows, cols, gate(A, checked).values, A.shape)
-    return result, jnp.where(result.pattern.indices >= 0, order, -1)
+    xp, gates, *coordinates = _host.numpy_or_jax(
+        _checks.as_host_or_traced(op, "gates", gates), *pattern._coordinates(op)
+    )
+    if xp is not np and not pattern.is_dynamic:
+        raise TypeError(
+            f"{op}: traced gates cannot set the size of a static pattern. Call it outside jit, or "
+            "pass A.dynamic()."
+        )
+    rows, cols = (xp.where(gates != 0, indices, -1) for indices in coordinates)
+    values = gate(A, checked).values
+    result, order = slots.rearranged(A, rows, cols, values, A.shape, dynamic=pattern.is_dynamic)
+    return result, _host.to_device(xp.where(cols[order] >= 0, order, -1))
 
 
 def group_lasso(A: Matrix, rate: Any, gates: Any = None, *, eps: Any = 1e-12) -> Matrix:
@@ -187,5 +188,5 @@ def group_lasso(A: Matrix, rate: Any, gates: Any = None, *, eps: Any = 1e-12) ->
     squares = jnp.square(wide).reshape(len(wide), -1).sum(1)
     factors = 1 - jnp.minimum(rate / jnp.sqrt(squares + eps), 1)
     if gates is not None:
-        factors = jnp.where(as_gates(op, A, gates) == 0, 1, factors)
+        factors = jnp.where(_host.unfoldable(as_gates(op, A, gates)) == 0, 1, factors)
     return A._unchecked((wide * slots.per_slot(factors, wide)).astype(values.dtype), A.pattern)

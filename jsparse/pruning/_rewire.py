@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jsparse import _checks
-from jsparse._formats import slots
+from jsparse import _checks, _host
+from jsparse._formats import orders, slots
 from jsparse._formats.slots import Matrix
 from jsparse._ops.arguments import as_real, check_sparse
-from jsparse._primitives.axes import replicated, vary_together
+from jsparse._primitives.axes import automatic, sharded_like, vary_together
 from jsparse._primitives.loops import loop
 from jsparse.pruning import _gradient, _select
 from jsparse.pruning._magnitude import norms
@@ -46,7 +46,8 @@ def prune_and_grow(A: Matrix, k: Any, scores: Any) -> tuple[Matrix, jax.Array]:
     """
     op = "prune_and_grow"
     A, k = _as_rewirable(op, A), _as_count(op, k)
-    return _by_scores(A, k, as_real(op, "scores", scores, A.pattern._grid, "block position"))
+    scores = as_real(op, "scores", scores, A.pattern._grid, "block position")
+    return _sharded_as(A, *_by_scores(A, k, scores))
 
 
 def rigl(A: Matrix, k: Any, x: Any, dy: Any) -> tuple[Matrix, jax.Array]:
@@ -82,7 +83,11 @@ def rigl(A: Matrix, k: Any, x: Any, dy: Any) -> tuple[Matrix, jax.Array]:
             f"{op}: for A of shape {A.shape}, x must be [..., {A.shape[0]}] and dy "
             f"[..., {A.shape[1]}], but their last axes are {x.shape[1]} and {dy.shape[1]}."
         )
-    return _by_gradient(A, k, x, dy)
+    return _sharded_as(A, *_by_gradient(A, k, x, dy))
+
+
+def _sharded_as(A: Matrix, result: Matrix, source: jax.Array) -> tuple[Matrix, jax.Array]:
+    return result._unchecked(sharded_like(result.values, A.values), result.pattern), source
 
 
 def _as_rewirable(op: str, A: Matrix) -> Matrix:
@@ -104,13 +109,15 @@ def _as_count(op: str, k: Any) -> jax.Array:
     return _checks.saturate_to_int32(k)
 
 
-@jax.jit
+@_host.jit(inline=False)
+@automatic
 def _by_scores(A: Matrix, k: jax.Array, scores: jax.Array) -> tuple[Matrix, jax.Array]:
-    scores = jax.lax.stop_gradient(replicated(scores))
+    scores = jax.lax.stop_gradient(scores)
     return _rewire(A, vary_together(k, scores)[0], functools.partial(jax.lax.dynamic_slice, scores))
 
 
-@jax.jit
+@_host.jit(inline=False)
+@automatic
 def _by_gradient(A: Matrix, k: jax.Array, x: jax.Array, dy: jax.Array) -> tuple[Matrix, jax.Array]:
     x, dy = jax.lax.stop_gradient((x, dy))
     (rows, cols), block_shape = A.pattern._grid, A.pattern.block_shape
@@ -128,7 +135,7 @@ def _rewire(A: Matrix, k: jax.Array, window: Any) -> tuple[Matrix, jax.Array]:
     live = index.indices >= 0
     k = vary_together(jnp.clip(k, 0, live.sum(dtype=jnp.int32)), A.values)[0]
 
-    distinct_rows = jnp.where(slots.repeats(index), -1, index.column_indices)
+    distinct_rows = jnp.where(orders.repeats(index), -1, index.column_indices)
     free = _select.all_except(distinct_rows, index.indices[index.column_slots], grid)
     grown = _select.largest(_select.in_windows(window, grid[0]), grid[0], free, k)
     k = jnp.minimum(k, _select.size(grown))
@@ -136,7 +143,7 @@ def _rewire(A: Matrix, k: jax.Array, window: Any) -> tuple[Matrix, jax.Array]:
 
     rows = slots.in_slot_order(index, index.column_indices)
     rows, cols = _move(rows, index.indices, pruned, grown, k)
-    result, order = slots.rearranged(A, rows, cols, A.values, A.shape)
+    result, order = slots.rearranged(A, rows, cols, A.values, A.shape, dynamic=True)
     is_kept = ~_select.as_list(pruned, index.capacity)[order]
     result = result._unchecked(slots.keep(is_kept, result.values), result.pattern)
     return result, jnp.where(is_kept, order, -1)

@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jsparse._primitives.axes import replicated
-from jsparse._primitives.loops import loop
+from jsparse._primitives.loops import loop, spans
 
 TILE_ELEMENTS = 2**20
 _WORD = 32
@@ -35,13 +35,6 @@ _SPARE_BINS = 256
 Scores = Callable[[jax.Array], jax.Array]
 # Gives a grid's scores for (some ascending, adjacent rows; a first column; a number of columns).
 GridScores = Callable[[jax.Array, Any, int], jax.Array]
-
-
-def spans(length: int, most: int) -> tuple[int, int, Callable[[Any], Any]]:
-    """Covers a length: the spans' count, size and nth start. The last may overlap the others."""
-    count = max(1, -(-length // max(1, most)))
-    size = -(-length // count)
-    return count, size, lambda n: jnp.minimum(n * size, length - size) if count > 1 else np.int32(0)
 
 
 def in_windows(window: Callable[[Any, Any], jax.Array], rows: int) -> GridScores:

@@ -60,8 +60,11 @@ BACKENDS = {
     **{
         isa: Backend(functools.partial(_instruction_set, isa)) for isa in libraries.INSTRUCTION_SETS
     },
-    # XLA compiles each portable product, which has few variants, in tenths of a second.
-    "portable": Backend(lambda: jsparse.backend("portable"), stride=41),
+    # XLA compiles each portable product in tenths of a second, so only `make test-portable` sweeps.
+    "portable": Backend(
+        lambda: jsparse.backend("portable"),
+        stride=int(os.environ.get("JSPARSE_PORTABLE_STRIDE", 41)),
+    ),
     "gpu": Backend(_on_gpu),
     "emulator": Backend(
         lambda: on_cpu(backends.use_library(emulator.load())), stride=3, max_work=1e6

@@ -1,0 +1,53 @@
+"""Compares matrices by the entries that they store."""
+
+import hashlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from jsparse import _checks, _host
+from jsparse._formats.pattern import Pattern
+
+
+def content_digest(matrix: Any) -> str | None:
+    """The same for any order of slots and any padding. None unless it is one concrete matrix."""
+    stored = matrix._transpose_of or matrix
+    if not isinstance(stored.pattern, Pattern):
+        return None
+    if not all(map(_host.is_readable, [stored.values, *jax.tree.leaves(stored.pattern)])):
+        return None
+    try:
+        values = np.asarray(stored._checked_values("=="))
+    except (TypeError, ValueError):  # a stack, or a tangent without its indices
+        return None
+    rows, cols = stored.pattern._coordinates("==")
+    blocks = values.reshape(-1, *stored.pattern.block_shape)
+    if stored is not matrix:
+        rows, cols, blocks = cols, rows, blocks.swapaxes(1, 2)
+    live = cols >= 0
+    # Adding zero turns -0.0 into 0.0. Big-endian positions make the records sort by row.
+    fields = rows.astype(">i4"), cols.astype(">i4"), blocks + np.zeros((), blocks.dtype)
+    as_bytes = [np.ascontiguousarray(own).reshape(len(own), -1).view(np.uint8) for own in fields]
+    records = np.concatenate(as_bytes, axis=1)[live]
+    ordered = np.sort(records.view(f"S{records.shape[1]}").ravel(), kind="stable")
+    kind = type(matrix).__name__, matrix.shape, blocks.shape[1:], blocks.dtype.name
+    return hashlib.sha256(repr(kind).encode() + ordered.tobytes()).hexdigest()
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    if first._content and second._content:
+        return first._content == second._content
+    unknown = [own._transpose_of or own for own in (first, second) if not own._content]
+    leaves = jax.tree.leaves(unknown)
+    if _checks.is_traced(*leaves):
+        raise TypeError(
+            "==: a matrix is traced, so its entries are not known yet. Compare matrices outside "
+            "jit, grad and vmap, or use jnp.array_equal(A.to_dense(), B.to_dense())."
+        )
+    if any(isinstance(leaf, np.ndarray | jax.Array) for leaf in leaves):
+        raise TypeError(
+            f"==: cannot read the entries of {unknown[0]!r}. It must be a single matrix, with "
+            "arrays that this process holds and has not donated."
+        )
+    return False  # a tree of shapes or shardings has no entries, and equals only itself
