@@ -19,6 +19,7 @@ from benchmarks import (
     cache,
     csr,
     gat,
+    growth,
     harness,
     report,
     rewiring,
@@ -40,6 +41,7 @@ _ALL_TABLES = {
     "widths": sweeps.width_table,
     "rewiring": rewiring.table,
     "attention": attention.table,
+    "growth": growth.table,
 }
 _TABLES = flags.DEFINE_list("tables", list(_ALL_TABLES), "Tables to print.")
 flags.register_validator(
