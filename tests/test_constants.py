@@ -119,6 +119,14 @@ class FoldingTest(base.TestCase):
         self.assertEqual(pattern, A.pattern)
         self.assert_close(matrix.to_dense(), A.to_dense().T)
 
+    def test_dynamic_matrix_is_rebuilt_as_a_dynamic_one(self):
+        A = CSR.from_coo(*edges(100), SHAPE).dynamic()
+
+        def double(_, B):
+            return CSR.from_coo(*A.pattern.coordinates(), 2 * B.values, SHAPE)
+
+        self.assertEqual(jax.lax.fori_loop(0, 2, double, A), 4 * A)
+
 
 class CompilationTest(base.TestCase):
     def setUp(self):
@@ -176,6 +184,13 @@ class CompilationTest(base.TestCase):
         device = jax.devices("cpu")[1]
         A = CSR.from_coo(rows, cols, jax.device_put(values, device), SHAPE)
         self.assertEqual(A.dynamic(70).T.values.devices(), {device})
+        transpose = A.T
+        jax.jit(lambda: transpose.values)()
+        self.assertEqual(transpose.values.devices(), {device})
+
+    def test_padding_makes_values_strongly_typed(self):
+        A = CSR(jnp.full(2, 1.0), Pattern.from_mask([[1, 1]])).dynamic(3)
+        self.assertEqual((A @ jnp.ones(2, jnp.bfloat16)).dtype, np.float32)
 
     def test_matrix_does_not_see_later_changes(self):
         # JAX shares memory that is aligned to 64 bytes.

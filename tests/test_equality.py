@@ -59,6 +59,13 @@ class EqualityTest(base.TestCase):
         self.assert_equal(product(2 * A, x), 2 * DENSE.sum(1))
         self.assertEqual(product(A.astype(x.dtype), x).dtype, x.dtype)
 
+    def test_numpy_leaves_may_change(self):
+        A = CSR.from_dense(DENSE)
+        B = jax.tree.map(np.array, A)
+        self.assert_same(A, B)
+        B.values[0] = 5
+        self.assert_different(A, B)
+
     @parameterized.parameters(2, 0.0, (DENSE,), ([1, 2],), (scipy.sparse.csr_array(DENSE),))
     def test_numbers_and_arrays_are_refused(self, other):
         A = CSR.from_dense(DENSE)

@@ -11,7 +11,7 @@ from absl.testing import parameterized
 import jsparse
 from jsparse import BSR, CSR
 
-from support import backends, base
+from support import backends, base, meshes
 from support.matrices import normal
 
 # A product that multiplied the closed entries by their features would give NaN.
@@ -50,6 +50,29 @@ class GatedTest(base.TestCase):
         x = normal(16, 3)
         gradient = jax.jit(jax.grad(lambda G: (G @ x).sum()))(gated(matrix(8)))
         self.assert_close(gradient.to_dense(), np.tile(x.sum(1), (16, 1)))
+
+    @backends.on_each(("baseline", "portable", *backends.CUDA), transposed=(False, True))
+    def test_each_matrix_of_a_stack_skips_its_own_blocks(self, transposed):
+        A, x = matrix(8), np.repeat(np.float32([1, np.nan]), 8)
+        stack = jax.vmap(lambda g: jsparse.gate(A, g))(np.float32([[1, 0, 0, 1], [2, 0, 0, 0]]))
+        y = jax.jit(jax.vmap(lambda G: x @ G if transposed else G @ x))(stack)
+        np.testing.assert_array_equal(y, np.repeat([[8, np.nan], [16, 0]], 8, axis=1))
+
+    @parameterized.parameters("e", "a")
+    def test_sharded_stack_skips(self, kind):
+        A, x, mesh = matrix(1), np.float32([1, np.nan]), meshes.mesh(kind)
+        stack = jax.vmap(lambda g: jsparse.gate(A, g))(np.outer(range(4), [1, 0, 2, 0]))
+        with jax.set_mesh(mesh):
+            y = jax.jit(jax.vmap(lambda G: G @ x))(meshes.put(stack, mesh, "x"))
+        self.assert_equal(y, np.outer(range(4), [1, 2]))
+
+    def test_product_with_its_tangent_is_linear(self):
+        product, x = jax.custom_jvp(lambda G, x: G @ x), np.float32([1, 10])
+        product.defjvp(lambda p, t: (p[0] @ p[1], t[0] @ p[1] + p[0] @ t[1]))
+        gradient = jax.grad(lambda A: product(gated(A), x).sum())(matrix(1))
+        self.assert_equal(gradient.values, [1, 0, 2, 0])
+        (transposed,) = jax.linear_transpose(lambda G: G @ x, gated(matrix(1)))(x)
+        self.assert_equal(transposed.to_dense(), np.outer(x, x))
 
     def test_new_values_are_not_skipped(self):
         changed = jax.tree.map(lambda values: values + 1, gated(matrix(1)))

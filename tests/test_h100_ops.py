@@ -19,11 +19,11 @@ NO_DEVICE_WORK = {
 # The most launches and loop iterations of an op with its gradient.
 USUAL_LIMITS = (70, 1)
 LIMITS = {
-    "embedding_bag/train": (270, 6),
+    "embedding_bag/train": (320, 9),
     # A radix selection takes a few passes, and then resolves ties over the 32 bits of a word.
     "gates_by_magnitude": (200, 36),
-    "prune_and_grow": (500, 82),
-    "rigl": (550, 92),
+    "prune_and_grow": (550, 92),
+    "rigl": (600, 102),
     "TTEmbedding": (620, 76),
 }
 

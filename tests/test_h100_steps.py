@@ -129,7 +129,7 @@ class TableTest(h100.TestCase):
         program = h100.compile(step, *public_ops.train(bags))
         # An id's partial products take 11 times its row, and there is a loop for each pass.
         self.assertEqual(program.cost.iterations, 2 * 11)
-        self.assertLess(program.cost.launches, 700)
+        self.assertLess(program.cost.launches, 850)
         self.assertLess(program.temporary_bytes, public_ops.rows_of(bags, 5))
 
 

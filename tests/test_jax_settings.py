@@ -1,5 +1,7 @@
 """Every public op under strict promotion, with a symbolic batch, and mapped over a mesh axis."""
 
+import functools
+
 import jax
 import numpy as np
 from absl.testing import parameterized
@@ -113,6 +115,14 @@ class ExplicitAxisTest(base.TestCase):
         with jax.set_mesh(self.mesh):
             results = jax.jit(jax.vmap(USES[name].function)).trace(*stacks).out_info
         self.assertIn("x", {leaf.sharding.spec[0] for leaf in jax.tree.leaves(results)})
+
+    def test_eager_vmap_takes_numpy_arguments(self):
+        tables = np.stack([TABLE * scale for scale in range(4)])
+        expected = np.where(IDS[..., None] < 0, 0, tables[:, IDS]).sum(2)
+        lookup = functools.partial(jsparse.embedding_bag, ids=IDS)
+        self.assert_close(jax.vmap(lookup, axis_name="tables")(tables), expected)
+        with jax.set_mesh(self.mesh):
+            self.assert_close(jax.vmap(lookup)(meshes.put(tables, self.mesh, "x")), expected)
 
     @parameterized.parameters(*STACKED)
     def test_stack_gives_each_item_its_own_result(self, name):

@@ -194,6 +194,10 @@ class SparseLayoutTest(base.TestCase):
         self.assertEqual(Pattern.from_mask(mask), Pattern.from_mask([[1, 0, 1], [0, 0, 0]]))
         self.assertEqual(mask.nnz, 5)
 
+    def test_predicate_sees_all_keys_at_once(self):
+        found = layouts.from_predicate((1, 1100), lambda _, keys: keys == keys.max(), (64, 64))
+        self.assert_equal(np.flatnonzero(found), [1099])
+
     @parameterized.parameters(False, True)
     def test_predicate_is_asked_only_near_its_candidates(self, sparse):
         asked = []

@@ -146,6 +146,12 @@ class LookupTest(base.TestCase):
         self.assertIsNone(checked(TABLE, np.int32([[21, -1]]))[0].get())
         self.assertIn("index 22", checked(TABLE, np.int32([[22, -1]]))[0].get())
 
+    def test_checkify_goes_through_chunks(self):
+        ids = np.int32(np.arange(40).reshape(-1, 2) % 23)
+        with chunks_of(1):
+            error, _ = jax.jit(checkify.checkify(embedding_bag, checkify.index_checks))(TABLE, ids)
+        self.assertIn("index 22", error.get())
+
     def test_the_largest_ids_read_their_own_rows(self):
         cores = trains.random_cores((1300, 1300, 1300), (1, 1, 2), (2, 2))
         ids = [2**24 + 1, 2**31 - 3]

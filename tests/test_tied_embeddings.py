@@ -11,7 +11,7 @@ from jax.experimental import checkify
 from jsparse import CSR, embedding_bag
 from jsparse._ops import sparse_rows
 
-from support import base
+from support import base, meshes
 from support.matrices import Sample, normal
 
 
@@ -72,6 +72,21 @@ class TiedEmbeddingTest(base.TestCase):
             error, rows = lookup(np.array([[0], [second]]))
             self.assertEqual(error.get() is not None, is_error)
             self.assert_equal(rows, [[1, 0], [0, 0]])
+
+    def test_checkify_goes_through_panels(self):
+        table = CSR.from_coo(range(600), range(600), np.ones(600, np.float32), (600, 20_000))
+        lookup = checkify.checkify(lambda ids: embedding_bag(table, ids), checkify.index_checks)
+        error, rows = lookup(np.arange(512).reshape(128, 4))
+        self.assertIsNone(error.get())
+        self.assert_equal(rows.sum(0), np.arange(20_000) < 512)
+
+    def test_result_is_sharded_as_the_weights_are(self):
+        table, mesh, weights = normal(3, 2), meshes.mesh("e"), normal(4, 3)
+        ids = np.tile(np.arange(3), (4, 1))
+        with jax.set_mesh(mesh):
+            rows = embedding_bag(CSR.from_dense(table), ids, weights=meshes.put(weights, mesh, "x"))
+        self.assertEqual(rows.sharding.spec[0], "x")
+        self.assert_close(rows, weights @ table)
 
     def test_the_table_is_never_dense(self):
         at = np.arange(100_000)

@@ -12,10 +12,13 @@ from jsparse._formats.pattern import Pattern
 
 def content_digest(matrix: Any) -> str | None:
     """The same for any order of slots and any padding. None unless it is one concrete matrix."""
+    if matrix._content_digest:
+        return matrix._content_digest
     stored = matrix._transpose_of or matrix
     if not isinstance(stored.pattern, Pattern):
         return None
-    if not all(map(_host.is_readable, [stored.values, *jax.tree.leaves(stored.pattern)])):
+    leaves = [stored.values, *jax.tree.leaves(stored.pattern)]
+    if not all(map(_host.is_readable, leaves)):
         return None
     try:
         values = np.asarray(stored._checked_values("=="))
@@ -32,13 +35,18 @@ def content_digest(matrix: Any) -> str | None:
     records = np.concatenate(as_bytes, axis=1)[live]
     ordered = np.sort(records.view(f"S{records.shape[1]}").ravel(), kind="stable")
     kind = type(matrix).__name__, matrix.shape, blocks.shape[1:], blocks.dtype.name
-    return hashlib.sha256(repr(kind).encode() + ordered.tobytes()).hexdigest()
+    digest = hashlib.sha256(repr(kind).encode() + ordered.tobytes()).hexdigest()
+    if all(isinstance(leaf, jax.Array) for leaf in leaves):  # NumPy's arrays may change
+        matrix._content_digest = digest
+    return digest
 
 
 def are_equal(first: Any, second: Any) -> bool:
-    if first._content and second._content:
-        return first._content == second._content
-    unknown = [own._transpose_of or own for own in (first, second) if not own._content]
+    digests = content_digest(first), content_digest(second)
+    if all(digests):
+        return digests[0] == digests[1]
+    pairs = zip((first, second), digests, strict=True)
+    unknown = [own._transpose_of or own for own, digest in pairs if not digest]
     leaves = jax.tree.leaves(unknown)
     if _checks.is_traced(*leaves):
         raise TypeError(

@@ -1,6 +1,5 @@
 """What CSR and BSR share: values on a pattern, as a pytree."""
 
-import functools
 import numbers
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -38,6 +37,7 @@ class SparseMatrix:
     # Its index with the closed slots hidden, which saves looking for them. It is not part of the
     # pytree, since it holds only while those slots' values are zero.
     _gated_index: Index | None = None
+    _content_digest: str | None = None
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(
@@ -77,7 +77,8 @@ class SparseMatrix:
         slots = source.pattern._index("T").column_slots
         values = orders.reorder(replicated(source._checked_values("T")), slots)
         values = _host.to_device(values.swapaxes(1, 2) if values.ndim == 3 else values)
-        if not _checks.is_traced(values):  # a tracer must not outlive its trace
+        # A tracer must not outlive its trace, nor a copy that has left the source's device.
+        if not _checks.is_traced(values) and _is_committed(values) == _is_committed(source.values):
             self._values = values
         return values
 
@@ -136,7 +137,7 @@ class SparseMatrix:
             xp, values = _host.numpy_or_jax(values=[replicated(values)])
             kept = values[: pattern.capacity]
             spare = xp.zeros_like(kept, shape=(pattern.capacity - len(kept), *kept.shape[1:]))
-            values = _host.to_device(xp.concatenate([kept, spare]))
+            values = _host.to_device(xp.concatenate([kept, spare]).astype(kept.dtype))
         return self._unchecked(values, pattern, self._is_gated)
 
     def static(self) -> Self:
@@ -236,11 +237,7 @@ class SparseMatrix:
         return NotImplemented
 
     def __hash__(self) -> int:
-        return hash(self._content or id(self))
-
-    @functools.cached_property
-    def _content(self) -> str | None:
-        return equality.content_digest(self)
+        return hash(equality.content_digest(self) or id(self))
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
         raise TypeError(
@@ -332,6 +329,10 @@ class SparseMatrix:
         is_gated = isinstance(static, GatedMark)
         static = static.pattern if is_gated else static
         return cls._unchecked(children[0], children[1] if static is None else static, is_gated)
+
+
+def _is_committed(values: Any) -> bool:
+    return getattr(values, "committed", False)
 
 
 def _may_be_empty(pattern: Pattern) -> bool:

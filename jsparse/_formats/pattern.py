@@ -114,8 +114,9 @@ class Pattern(abc.ABC):
 
     def coordinates(self) -> tuple[jax.Array, jax.Array]:
         """Each slot's row and column, counting blocks: int32 [capacity], with -1 for padding."""
-        rows, cols = self._coordinates("coordinates")
-        return _own_copy(rows), _own_copy(cols)
+        rows, cols = map(_own_copy, self._coordinates("coordinates"))
+        # Inside `jit`, a matrix that is built from a dynamic one's coordinates is dynamic too.
+        return _host.unfoldable((rows, cols)) if self.is_dynamic else (rows, cols)
 
     def dynamic(self, capacity: int | None = None) -> "Pattern":
         """This pattern with its indices as leaves, padded to `capacity` slots if that is given."""

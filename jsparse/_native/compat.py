@@ -23,10 +23,17 @@ def transfer(array: np.ndarray) -> jax.Array:
     """Places an array where `jnp.asarray` would, but compiles nothing and gives no tracer."""
     if not is_staging() and not jax.sharding.get_abstract_mesh().manual_axes:
         with take_current_trace():
-            if not (mesh := jax.sharding.get_mesh()).empty:
+            if not (mesh := _concrete_mesh()).empty:
                 whole = jax.NamedSharding(mesh, jax.P())
                 return jax.make_array_from_callback(array.shape, whole, lambda _: array)
     return constant(array)
+
+
+def _concrete_mesh() -> Any:
+    try:
+        return jax.sharding.get_mesh()
+    except ValueError:  # JAX refuses under a `vmap` whose axis has a name or is sharded
+        return _NO_MESH
 
 
 def is_staging() -> bool:

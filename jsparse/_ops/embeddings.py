@@ -121,7 +121,10 @@ def _look_up(table: Any, ids: jax.Array, offsets: Any, weights: Any, mode: str) 
     stored = table._transpose_of or table
     blocks = slots.summed_duplicates(op, stored.pattern, stored._blocks(op))
     operands = stored.pattern._index(op), blocks, ids, offsets, weights
-    return _pool_sparse(*operands, mode=mode, transposed=stored is not table)
+    pooled = _pool_sparse(*operands, mode=mode, transposed=stored is not table)
+    if weights is None or not any(specs := axes.specs_of(weights)[:-1]):
+        return pooled
+    return jax.sharding.reshard(pooled, axes.out_sharding(weights, (*specs, None)))
 
 
 @_host.jit("mode", "transposed")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jsparse._primitives.index import Index
-from jsparse._primitives.loops import loop, spans
+from jsparse._primitives.loops import loop, recomputed, spans
 
 _ENTRIES_AT_ONCE = 32
 _PANEL_ELEMENTS = 1 << 22
@@ -38,7 +38,7 @@ def reduce_rows(
         return panel(0)
 
     def write_panel(number: jax.Array, result: jax.Array) -> jax.Array:
-        part = jax.checkpoint(panel, prevent_cse=False)(start(number))
+        part = recomputed(panel)(start(number))
         return jax.lax.dynamic_update_slice_in_dim(result, part, start(number) * width, -1)
 
     like = panel(0)  # only its type is used

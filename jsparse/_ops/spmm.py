@@ -6,13 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jsparse import _host
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._native.backends import current_backend
 from jsparse._ops.arguments import as_dense, as_precision
 from jsparse._ops.reductions import reduced_product
-from jsparse._primitives.index import Index, close
-from jsparse._primitives.products import accumulator_dtype, bind_spmm
+from jsparse._primitives.index import Index
+from jsparse._primitives.products import Gating, accumulator_dtype, bind_spmm
 from jsparse._primitives.stencil import StencilRuns
 from jsparse._settings import as_float_dtype, check_choice
 
@@ -68,10 +67,9 @@ def spmm(
     transpose = (stored is matrix) != sparse_first
     is_vector = dense.ndim == 1 or dense.shape[-1 if sparse_first else -2] == 1
     index, values = stored.pattern._index("spmm"), stored._checked_values("spmm")
-    if gated := stored._is_gated:
-        index = stored._gated_index or _without_zeros(index, values)
+    gated = "index" if stored._gated_index else "values" if stored._is_gated else None
     return _product(
-        index,
+        stored._gated_index or index,
         values,
         dense,
         transpose=transpose,
@@ -83,11 +81,6 @@ def spmm(
         dtype=dtype,
         gated=gated,
     )
-
-
-@_host.jit()
-def _without_zeros(index: Index, values: jax.Array) -> Index:
-    return close(index, jnp.all(values == 0, tuple(range(1, values.ndim))))
 
 
 def _as_product_dtype(dtype: Any, *operands: Any) -> Any:
@@ -128,7 +121,7 @@ def _product(
     features_last: bool,
     precision: jax.lax.Precision,
     dtype: Any,
-    gated: bool,
+    gated: Gating,
 ) -> jax.Array:
     dtype = jnp.result_type(values, x) if dtype is None else dtype
     # The primitive rounds wider values itself, so that their gradient stays wide.

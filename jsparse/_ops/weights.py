@@ -101,8 +101,8 @@ def gate(A: Matrix, gates: Any, *, straight_through: bool = False) -> Matrix:
       in a product with `reduce="mean"`, "max" or "min". To leave it out, use `pruning.compact`.
 
       The result keeps its skipping through `jit`, `.T`, `astype` and scaling. It has the pytree
-      structure of `A`, so a jitted function that was first called with `A` itself is not traced
-      again, and multiplies by the zeros. Call `gate` inside such a function.
+      structure of `A`, so a jitted function that takes both is traced only for the first: it
+      skips the blocks of zeros in both, or in neither. Call `gate` inside such a function.
     """
     op = "gate"
     values, gates = float_values(op, A), as_gates(op, A, gates)

@@ -54,6 +54,7 @@ def scan_chunks(
     if not jax.export.is_symbolic_dim(capacity) and capacity <= size:
         return step(carry, *per_slot)
     count = -(-capacity // size)
+    per_slot = jax.lax.optimization_barrier(per_slot)  # XLA would fold the padding of an iota
 
     def chunked(array: jax.Array) -> jax.Array:
         padding = jnp.full((count * size - capacity, *array.shape[1:]), -1).astype(array.dtype)
@@ -128,9 +129,9 @@ def redo_long_rows(
         (rows, *rest), terms = terms_of(*piece)
         return (number_of(rows), *rest), terms
 
-    numbers = jnp.arange(capacity // _LONG_SUM + 1, dtype=jnp.int32)
-    rows = jnp.searchsorted(indptr, numbers * _LONG_SUM, side="right") - 1
-    rows = jnp.where(number_of(rows) == numbers, rows, -1)
-    zeros = jnp.zeros((numbers.size, *sums.shape[1:]), sums.dtype)
+    all_rows = jnp.arange(indptr.size - 1, dtype=jnp.int32)
+    rows = jnp.full(capacity // _LONG_SUM + 1, -1, jnp.int32)
+    rows = rows.at[number_of(all_rows)].max(all_rows, **_DROP_PADDING)
+    zeros = jnp.zeros((rows.size, *sums.shape[1:]), sums.dtype)
     redone = compensated_sums(long_terms_of, per_term, zeros, size, jnp.any(rows >= 0))
     return sums.at[rows].set(redone, **_DROP_PADDING)

@@ -19,6 +19,12 @@ def loop(count: Any, body: Callable[[jax.Array, Any], Any], carry: Any, *like: j
     return jax.lax.fori_loop(jnp.int32(0), count, body, carry)
 
 
+def recomputed(piece: Callable[..., Any]) -> Callable[..., Any]:
+    """A loop's piece of work, which the gradient does again instead of keeping its results."""
+    # Without the jit, checkify fails on a checkpoint whose checks need constants.
+    return jax.checkpoint(jax.jit(piece), prevent_cse=False)
+
+
 def spans(length: int, most: int) -> tuple[int, int, Callable[[Any], Any]]:
     """Covers a length: the spans' count, size and nth start. The last may overlap the others."""
     count = max(1, -(-length // max(1, most)))

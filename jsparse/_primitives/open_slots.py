@@ -1,8 +1,6 @@
-"""Moves a gated matrix's open slots to the front, for kernels that would multiply closed ones.
+"""Prepares a gated matrix for the kernels, so that they work only on its open slots."""
 
-The capacity stays as it is. What is left over lies past `indptr[-1]`, where no kernel works.
-"""
-
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +10,32 @@ from jax.interpreters import mlir
 
 from jsparse._native.backends import in_automatic_mode
 from jsparse._primitives import axes
+
+
+def is_zero(blocks: jax.Array) -> jax.Array:
+    # The barrier stops XLA from folding this, slowly, when the values are constants.
+    return jnp.all(jax.lax.optimization_barrier(blocks) == 0, (1, 2))
+
+
+def _close_zeros(*matrix: jax.Array, transpose: bool) -> tuple[jax.Array, ...]:
+    indptr, indices, slots, blocks = matrix
+    closed = is_zero(blocks)
+    return indptr, jnp.where(closed[slots] if transpose else closed, -1, indices), slots
+
+
+def lower_closing(
+    ctx: mlir.LoweringRuleContext, operands: Sequence[Any], avals: Sequence[Any], transpose: bool
+) -> tuple[list[Any], list[Any]]:
+    """Hides the blocks of zeros. Takes and returns what `lower_compaction` does."""
+    ranks = (1, 1, 1, 3)
+    batch = axes.broadcast_batch("spmm", avals, ranks)
+    avals_out = [
+        axes.result_aval(avals, batch + axes.axes_of(aval)[-1:], aval.dtype) for aval in avals[:3]
+    ]
+    close = functools.partial(_close_zeros, transpose=transpose)
+    close_all = in_automatic_mode(lambda *own: axes.map_batch_axes(close, own, ranks), avals_out)
+    index = mlir.lower_fun(close_all)(ctx.replace(avals_in=avals, avals_out=avals_out), *operands)
+    return [*index, operands[3]], [*avals_out, avals[3]]
 
 
 def _open_order(indptr: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -41,7 +65,10 @@ def _compact(indptr: jax.Array, *per_slot: jax.Array, ranks: Sequence[int]) -> t
 def lower_compaction(
     ctx: mlir.LoweringRuleContext, operands: Sequence[Any], avals: Sequence[Any], transpose: bool
 ) -> tuple[list[Any], list[Any]]:
-    """Takes and returns spmm's indptr, indices, slots and values, and their abstract values.
+    """Moves the open slots to the front, for kernels that would multiply closed ones.
+
+    It takes and returns spmm's indptr, indices, slots and values, and their abstract values. The
+    capacity stays as it is: what is left over lies past `indptr[-1]`, where no kernel works.
 
     A transposed product finds its values through the slots, so they stay where they are. A plain
     one does not read the slots, so its values have to move.

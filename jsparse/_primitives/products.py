@@ -13,7 +13,7 @@ operands: spmm then rounds them first, and their gradient is not rounded.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,10 @@ from jsparse._primitives.axes import Axis, axes_of, new_primitive, vary_together
 from jsparse._primitives.index import INDEX_ARITY, Index
 from jsparse._primitives.row_marks import HostOffsets, host_offsets_of
 from jsparse._primitives.stencil import StencilRuns
+
+# How a product knows which slots of a gated matrix to skip: `index.close` has hidden them, or
+# their values are zero.
+Gating = Literal["index", "values"] | None
 
 spmm_p = new_primitive("spmm")
 sddmm_p = new_primitive("sddmm")
@@ -46,15 +50,16 @@ def bind_spmm(
     precision: jax.lax.Precision,
     backend: Backend,
     stencil_runs: StencilRuns | None = None,
-    gated: bool = False,
+    gated: Gating = None,
     host_offsets: HostOffsets | None = None,
 ) -> jax.Array:
     """y = S x, or S^T x with `transpose`. It has the dtype of x.
 
     `stencil_runs` and `host_offsets` must be those of this very index. They change only the speed.
 
-    With `gated`, `index.close` has hidden some slots whose values are zero. They still count as
-    entries: only their tangents, which need not be zero, cost anything.
+    With `gated`, some slots whose values are zero are skipped. They still count as entries: only
+    their tangents, which need not be zero, cost anything. The search for zeros is left to the
+    lowering, since `values` may be a tangent, in which the program must stay linear.
     """
     return spmm_p.bind(
         *vary_together(*index, values, x),

@@ -10,8 +10,8 @@ from jax.interpreters import ad, batching, mlir
 from jsparse._native.backends import Kernel, register_lowerings
 from jsparse._native.shards import Axes
 from jsparse._primitives import axes, chunks, open_slots, products
-from jsparse._primitives.index import INDEX_ARITY, coordinates, reopen
-from jsparse._primitives.products import bind_sddmm, bind_spmm, split_operands, spmm_p
+from jsparse._primitives.index import INDEX_ARITY, close, coordinates, reopen
+from jsparse._primitives.products import Gating, bind_sddmm, bind_spmm, split_operands, spmm_p
 from jsparse._primitives.row_marks import HostOffsets, emit_product
 from jsparse._primitives.stencil import StencilRuns
 
@@ -36,9 +36,9 @@ def _abstract_eval(
     return axes.result_aval(avals, axes.broadcast_batch("spmm", avals, _CORE_RANKS) + core, x.dtype)
 
 
-def _jvp_values(dvalues: jax.Array, *operands: Any, gated: bool, **params: Any) -> jax.Array:
+def _jvp_values(dvalues: jax.Array, *operands: Any, gated: Gating, **params: Any) -> jax.Array:
     index, _, x = split_operands(operands)
-    return bind_spmm(reopen(index) if gated else index, dvalues, x, **params)
+    return bind_spmm(reopen(index) if gated == "index" else index, dvalues, x, **params)
 
 
 def _jvp_dense(dx: jax.Array, *operands: Any, **params: Any) -> jax.Array:
@@ -53,7 +53,7 @@ def _transpose(
     x_features_last: bool,
     y_features_last: bool,
     stencil_runs: StencilRuns | None,
-    gated: bool,
+    gated: Gating,
     **params: Any,
 ) -> list[Any]:
     index, values, x = split_operands(operands)
@@ -79,7 +79,7 @@ def _transpose(
         # The kernel sums over the axes that share one matrix, so no stack of gradients is built.
         matrix_batch = jnp.broadcast_shapes(values.aval.shape[:-3], index.indptr.shape[:-1])
         dvalues = bind_sddmm(
-            reopen(index) if gated else index,
+            reopen(index) if gated == "index" else index,
             a,
             b,
             block_shape=values.aval.shape[-2:],
@@ -109,8 +109,11 @@ def _portable_single(
     x_features_last: bool,
     y_features_last: bool,
     precision: jax.lax.Precision,
+    gated: Gating,
 ) -> jax.Array:
     index, values, x = split_operands(operands)
+    if gated == "values":
+        index = close(index, open_slots.is_zero(values))
     rows, cols = coordinates(index)
     y_blocks = index.rows
     if transpose:
@@ -145,7 +148,6 @@ def _portable_single(
 def _portable(
     *operands: jax.Array,
     stencil_runs: StencilRuns | None,
-    gated: bool,
     host_offsets: HostOffsets | None,
     **params: Any,
 ) -> jax.Array:
@@ -159,7 +161,7 @@ def _native(
     transpose: bool,
     precision: jax.lax.Precision,
     stencil_runs: StencilRuns | None,
-    gated: bool,
+    gated: Gating,
     host_offsets: HostOffsets | None,
     **layouts: Any,
 ) -> Any:
@@ -173,6 +175,8 @@ def _native(
     matrix = [*index.walked(transpose), values]
     matrix_avals = [*index_avals.walked(transpose), values_aval]
     attributes = {"transpose": transpose, "allow_tf32": products.allows_tf32(precision), **layouts}
+    if gated == "values":
+        matrix, matrix_avals = open_slots.lower_closing(ctx, matrix, matrix_avals, transpose)
     if kernel.library.has_cuda_kernels:
         indptr = None
         if gated:  # these kernels would multiply the closed slots' zeros

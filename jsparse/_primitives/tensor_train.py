@@ -20,6 +20,7 @@ from jsparse._primitives import bags
 from jsparse._primitives.axes import vary_together
 from jsparse._primitives.group import group
 from jsparse._primitives.index import Index
+from jsparse._primitives.loops import recomputed
 from jsparse._primitives.products import bind_sddmm, bind_spmm, default_precision
 
 Cores = Sequence[jax.Array]
@@ -111,7 +112,7 @@ def _rows_from_left(cores: Cores, digits: list[jax.Array]) -> tuple[jax.Array, j
 def _in_chunks(contract: _Contraction, shape: tuple[int, int], digits: _Digits) -> jax.Array:
     """`shape` is the number of chunks and their size. The gradient computes each one again."""
     # A lone chunk too: or else the other platform's branch would keep zeros of its products' size.
-    contract = jax.checkpoint(contract, prevent_cse=False)
+    contract = recomputed(contract)
     if shape[0] == 1:
         return contract(digits)
     chunks = vary_together(*(own.reshape(shape) for own in digits))

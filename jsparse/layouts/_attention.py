@@ -132,8 +132,8 @@ def from_predicate(
     Args:
       shape: (rows, columns), in blocks.
       predicate: `predicate(queries, keys)` gets NumPy arrays of token positions, [n, 1] and
-        [1, m], and returns booleans that broadcast to [n, m]. It is asked about a few million
-        pairs at a time.
+        [1, m], and returns booleans that broadcast to [n, m]. It is asked about some of the
+        queries at a time, with all the keys, or with some of the candidates in `within`.
       block_shape: the pattern's block shape.
       within: a layout of candidates, such as a wide `sliding_window`. Other blocks are left out,
         so the time follows the number of candidates. Without it, every pair is tried.
@@ -156,7 +156,7 @@ def from_predicate(
         step, within = max(1, _QUERIES_PER_CALL // height), concrete_mask(op, "within", within)
         if within.shape != shape:
             raise ValueError(f"{op}: within must have the shape {shape}, got {within.shape}.")
-    at_once = max(1, _PAIRS_PER_CALL // (step * height * width))
+    at_once = max(1, cols if within is None else _PAIRS_PER_CALL // (step * height * width))
     found = [np.zeros((2, 0), np.int32)]
     for first in range(0, rows, step):
         last = min(first + step, rows)
