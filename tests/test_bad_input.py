@@ -107,7 +107,7 @@ OWN = {
     "prune_and_grow": dict(scores=DENSE),
     "remap": dict(slots=ones(4), fill=ones(4)),
     "remap_state": dict(sources={"table": IDS}, fill=STATE),
-    "from_predicate": dict(predicate=np.less),
+    "from_predicate": dict(predicate=np.less, within=DENSE != 0),
     "global_tokens": dict(blocks=1),
     "mix_factor": dict(masks=[DENSE]),
     "sliding_window": dict(window=1),
@@ -132,6 +132,7 @@ ALLOWED = {
     "read ids": "scalar axes", "lookup ids": "scalar axes", "pull_ids": "scalar axes",
     "create name": "text", "ArrayStore array": "text", "adagrad_update count": "scalar",
     "embedding_bag table": "sparse", "softmax mask": "scalar", "spy A": "pattern",
+    "from_mask mask": "scipy", "within": "scipy",
     "patterns": "none", "sources": "none", "data": "none holes",
 }
 # Records, the hooks that Flax, JAX or a cache calls, and what takes any pytree.

@@ -99,7 +99,7 @@ VALUE_ERRORS = {
 }
 TYPE_ERRORS = {
     "Pattern: build one with Pattern.from_csr": lambda: Pattern([0, 1], [0], (1, 1)),
-    "indices must be integers, got float64[1]. Cast": rows([0, 1, 1], [0.5]),
+    "indices must be integers, got float64[1]. If it holds whole": rows([0, 1, 1], [0.5]),
     "indices must be integers, got bool[1]": rows([0, 1, 1], [True]),
     "shape[0] must be a Python integer, got float": rows([0, 0, 0], [], (2.0, 3)),
     "block_shape must be a pair (rows, columns), got 8": lambda: Pattern.from_mask([[1]], 8),
