@@ -93,7 +93,7 @@ def compile_on(devices, function, *arguments, **options):
 
 def compile(function, *arguments, **options):
     """On one card. Only the shapes and dtypes of the arguments count."""
-    card = jax.sharding.SingleDeviceSharding(cards(1)[0])
+    card = jax.sharding.make_single_device_sharding(cards(1)[0])
     return compile_on(None, function, *_abstract(arguments, card), **options)
 
 
