@@ -46,12 +46,17 @@ class ExampleTest(h100.TestCase):
 
 class SlicingTest(h100.TestCase):
     @parameterized.parameters(*slicing.PROGRAMS)
-    def test_only_the_barriers_keep_slices_out(self, name):
+    def test_no_slice_is_fused(self, name):
         function, argument, _ = slicing.PROGRAMS[name]
         program = h100.compile(function, argument)
         self.assertNotEmpty(program.calls)
         self.assertEmpty(program.sliced_calls)
 
+    @parameterized.parameters(*slicing.PROGRAMS)
+    def test_without_the_barriers_slices_are_fused(self, name):
+        if jax.__version_info__ >= (0, 12):
+            self.skipTest("which slices XLA fuses varies, and these were chosen for jax 0.11.2")
+        function, argument, _ = slicing.PROGRAMS[name]
         jax.clear_caches()
         self.addCleanup(jax.clear_caches)
         with mock.patch.object(backends, "_own_buffer", lambda array: array):
