@@ -34,6 +34,14 @@ struct Spmm {
   Batch batch;
   bool allow_tf32;
   StencilRuns stencil_runs = {};
+  // With `slots`, the pattern as it is stored, stacked alike. It may be absent, and a kernel may
+  // ignore it.
+  const int32_t *stored_indptr = nullptr, *stored_indices = nullptr;
+
+  Pattern stored() const {
+    return {stored_indptr,    stored_indices,     pattern.cols,      pattern.rows,
+            pattern.capacity, pattern.block_cols, pattern.block_rows};
+  }
 
   JSPARSE_HOST_DEVICE Spmm item(int64_t index) const {
     const Item at = batch.item(index);
@@ -44,7 +52,9 @@ struct Spmm {
             y.item(at.by_row),
             {},
             allow_tf32,
-            stencil_runs};
+            stencil_runs,
+            stored_indptr ? stored_indptr + at.pattern * (pattern.cols + 1) : nullptr,
+            stored_indptr ? stored_indices + at.pattern * pattern.capacity : nullptr};
   }
 };
 

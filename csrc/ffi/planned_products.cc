@@ -19,11 +19,10 @@ struct PlansState {
 
 void handle_planned_spmm(Device device, PlansState* state, std::string_view, Indices indptr,
                          Indices indices, Indices slots, ffi::AnyBuffer values, ffi::AnyBuffer x,
-                         std::optional<Indices> runs, std::optional<Indices> offsets, Output y,
-                         bool transpose, bool x_features_last, bool y_features_last,
-                         bool allow_tf32) {
+                         Hint first_hint, Hint second_hint, Output y, bool transpose,
+                         bool x_features_last, bool y_features_last, bool allow_tf32) {
   device.static_plans = state->plans.get();
-  handle_spmm(device, indptr, indices, slots, values, x, runs, offsets, y, transpose,
+  handle_spmm(device, indptr, indices, slots, values, x, first_hint, second_hint, y, transpose,
               x_features_last, y_features_last, allow_tf32);
 }
 

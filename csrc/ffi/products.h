@@ -57,12 +57,15 @@ Product decode_spmm(Indices indptr, Indices indices, Indices slots, ffi::AnyBuff
                     ffi::AnyBuffer x, ffi::AnyBuffer y, bool transpose, bool x_features_last,
                     bool y_features_last);
 
-// If `transpose` is set, indptr and indices are the transposed pattern's. Otherwise `slots` is not
-// read.
+using Hint = std::optional<Indices>;
+
+// If `transpose` is set, indptr and indices are the transposed pattern's, and the hints are those
+// of the pattern as it is stored. Otherwise `slots` is not read, and the hints are the runs and
+// offsets of StencilRuns.
 void handle_spmm(Device device, Indices indptr, Indices indices, Indices slots,
-                 ffi::AnyBuffer values, ffi::AnyBuffer x, std::optional<Indices> runs,
-                 std::optional<Indices> offsets, Output y, bool transpose, bool x_features_last,
-                 bool y_features_last, bool allow_tf32);
+                 ffi::AnyBuffer values, ffi::AnyBuffer x, Hint first_hint, Hint second_hint,
+                 Output y, bool transpose, bool x_features_last, bool y_features_last,
+                 bool allow_tf32);
 
 // Adds the arguments of handle_spmm after the device.
 template <class Binding>

@@ -77,7 +77,7 @@ class Kernel(NamedTuple):
     op: str
 
     def variant(self, prefix: str) -> "Kernel":
-        """The same op, through the handler that is also told about a static pattern."""
+        """The same op, through a handler that is told more about the pattern."""
         return self._replace(op=f"{prefix}_{self.op}")
 
     def rehearse(

@@ -30,7 +30,14 @@ _SHARED_OPS = (
 )
 # The handlers that each back end must have. A GPU sorts with XLA's kernels.
 _PLANNED_OPS = ("planned_sddmm", "planned_spmm")
-_CPU_OPS = (*_SHARED_OPS, *_PLANNED_OPS, "complex_spmm", "counting_sort", "unique_ids")
+_CPU_OPS = (
+    *_SHARED_OPS,
+    *_PLANNED_OPS,
+    "complex_spmm",
+    "counting_sort",
+    "transposed_spmm",
+    "unique_ids",
+)
 _CUDA_OPS = (*_SHARED_OPS, "bag_sum", "marked_sddmm", "marked_spmm")
 _OPS = sorted({*_CPU_OPS, *_CUDA_OPS})
 # Exported programs name their targets, so a change to a handler's operands needs a new version.

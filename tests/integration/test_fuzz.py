@@ -77,19 +77,18 @@ class FuzzTest(base.TestCase):
             absent = np.setdiff1d(np.arange(len(table)), spoilt[1])
             self.assert_equal(stepped[absent], table[absent])
 
-    @backends.on_each(
-        libraries.INSTRUCTION_SETS, kernel=["masked", "masked_vector", "runs", "tiled"]
-    )
-    def test_planned_products_with_a_few_random_indices(self, kernel):
+    @backends.on_each(libraries.INSTRUCTION_SETS, method=plans.METHODS[1:])
+    def test_planned_products_with_a_few_random_indices(self, method):
         """Most of the pattern stays as it is, or no plan would be made."""
         problem = {
             "masked": plans.Problem("masked", (125, 127), 70),
-            "masked_vector": plans.Problem("masked", (251, 253), 1),
+            "masked_narrow": plans.Problem("masked", (251, 253), 3),
             "runs": plans.Problem("runs", (301, 333), 1, density=0.05, run_length=3),
+            "scattered": plans.Problem("tiled", (301, 333), 3, density=0.03),
             "tiled": plans.Problem("tiled", (37, 140), 70, density=2),
-        }[kernel]
+        }[method]
         if problem.kernel == "masked" and plans.library().name == "baseline":
-            problem = plans.MASKED  # narrower ones do not repay a bitmask there
+            problem, method = plans.MASKED, "masked"  # narrower ones do not repay a bitmask there
         rng, products = np.random.default_rng(0), plans.products(layouts=[(True, True)])
         arrays = list(map(np.nan_to_num, problem.arrays()))
 
@@ -100,11 +99,11 @@ class FuzzTest(base.TestCase):
             array[places] = rng.choice(random_indices(rng, array), len(places))
             return array
 
-        with plans.counting() as made:
+        with plans.methods_taken() as taken:
             for name in problem.index._fields * 2:
                 # A static pattern's plans are made by a program's first call.
                 run = plans.program(products, static=True)
                 index = problem.index._replace(**{name: spoil(getattr(problem.index, name))})
                 for result in run(index, *arrays).values():
                     self.assertTrue(np.isfinite(result).all())
-        self.assertIn(problem.kernel, made)
+        self.assertIn(method, taken)

@@ -76,6 +76,42 @@ class KernelTest(PlannedTestCase):
             problem = Problem("masked", shape, 1, dtype, padding=shape[0] % 2)
             self.check(problem, plans.products(SPMM, FEATURES_LAST))
 
+    def check_method(self, method, problem, products, static=True):
+        arrays = problem.arrays()
+        with self.subTest(str(problem)):
+            with plans.methods_taken() as taken:
+                results = plans.program(products, static)(problem.index, *arrays)
+            self.assertEmpty(list(problem.mistakes(results, arrays)))
+            self.assertEqual(taken, {method})
+
+    @backends.on_each(EXPANDING, width=(3, 2, 4, 5, 7, 8), dtype=DTYPES)
+    @pytest.mark.sweep(stride=5)
+    def test_masked_narrow_widths(self, width, dtype):
+        # Past a band of rows and the reach of one expander, with an incomplete group of rows.
+        for shape in ((127, 1025), (1021, 255)):
+            problem = Problem("masked", shape, width, dtype, padding=3)
+            self.check_method("masked_narrow", problem, plans.products(SPMM, ALIKE))
+
+    @backends.on_each(INSTRUCTION_SETS, width=(1, 2, 3, 4), dtype=DTYPES, static=(True, False))
+    @pytest.mark.sweep(stride=7)
+    def test_scattered(self, width, dtype, static):
+        width = min(width, 2) if dtype == "float64" else width  # the narrowest vector's lanes
+        # Rows that are mostly empty, several tasks, and a row that tasks share.
+        for shape, density in (((5001, 43), 0.02), ((1001, 1333), 0.04), ((3, 2001), 7)):
+            problem = Problem("tiled", shape, width, dtype, density, padding=5)
+            self.check_method("scattered", problem, plans.products(["spmm^T"]), static)
+
+    @backends.on_each(INSTRUCTION_SETS, width=(1, 3))
+    def test_scattered_long_sums_of_equal_terms(self, width):
+        problem = Problem("tiled", (60_000, 3), width, density=1)
+        values = np.full(problem.index.capacity, 0.1, np.float32)
+        dense = [np.ones((size, width), np.float32) for size in problem.shape]
+        (product,) = plans.products(["spmm^T"], FEATURES_LAST)
+        with plans.methods_taken() as taken:
+            results = plans.program([product], static=False)(problem.index, values, *dense)
+        self.assert_close(results[product], problem.exact(values, *dense)["spmm^T"], 6e-6)
+        self.assertEqual(taken, {"scattered"})
+
     @backends.on_each(INSTRUCTION_SETS, dtype=DTYPES)
     def test_column_runs(self, dtype):
         # Rows that are mostly empty, about a vector long, and longer than a band.
@@ -160,20 +196,19 @@ class KernelTest(PlannedTestCase):
         self.assert_close(results[product], problem.exact(values, *dense)[op], 6e-6)
         self.assertEqual(made, {problem.kernel: 1})
 
-    @backends.on_each(EXPANDING, kernel=("masked", "masked_vector", "runs", "tiled"))
-    def test_infinity_and_nan_reach_only_what_an_entry_joins_them_to(self, kernel):
-        problem = {
-            "masked": MASKED,
-            "masked_vector": Problem("masked", (251, 253), 1),
-            "runs": Problem("runs", (301, 333), 1, density=0.05, run_length=3),
-            "tiled": Problem("tiled", (67, 261), 200),
-        }[kernel]
-        ops = {"masked_vector": SPMM, "runs": ["spmm"]}.get(kernel, OPS)
-        products = plans.products(ops, FEATURES_LAST)
-        run = plans.program(products, static=True)
-        with plans.counting() as made:
+    @backends.on_each(EXPANDING, method=plans.METHODS[1:])
+    def test_infinity_and_nan_reach_only_what_an_entry_joins_them_to(self, method):
+        problem, ops = {
+            "masked": (MASKED, OPS),
+            "masked_narrow": (Problem("masked", (251, 253), 3), SPMM),
+            "runs": (Problem("runs", (301, 333), 1, density=0.05, run_length=3), ["spmm"]),
+            "scattered": (Problem("tiled", (301, 333), 3, density=0.03), ["spmm^T"]),
+            "tiled": (Problem("tiled", (67, 261), 200), OPS),
+        }[method]
+        run = plans.program(plans.products(ops, FEATURES_LAST), static=True)
+        with plans.methods_taken() as taken:
             run(problem.index, *problem.arrays())
-        self.assertEqual(made, {problem.kernel: len(products)})
+        self.assertEqual(taken, {method})
         for spoilt, poison in itertools.product(range(3), (np.inf, np.nan)):
             clean, arrays = problem.arrays(), problem.arrays()
             marks = [np.zeros(array.shape) for array in arrays]

@@ -55,6 +55,23 @@ def counting():
             made[kernel] = new - old
 
 
+METHODS = ("indexed", "tiled", "masked", "masked_narrow", "runs", "scattered")
+
+
+@contextlib.contextmanager
+def methods_taken():
+    """Gives a set, which afterwards holds the methods of the spmm calls that had a choice."""
+
+    def count():
+        array = (ctypes.c_int64 * len(METHODS))()
+        library().handle.jsparse_count_methods(array)
+        return list(array)
+
+    taken, before = set(), count()
+    yield taken
+    taken |= {name for name, old, new in zip(METHODS, before, count(), strict=True) if new > old}
+
+
 class Product(NamedTuple):
     """An op, and whether each of its dense arrays is stored with its features last."""
 

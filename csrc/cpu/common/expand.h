@@ -116,6 +116,11 @@ class MaskedMatrix {
             slot < tail_start_ ? values_ + slot : tail_ + (slot - tail_start_)};
   }
 
+  RowExpander<T> empty_row() const {
+    static constexpr uint8_t kNoBits[kReach / 8] = {};
+    return {kNoBits, tail_};
+  }
+
   // Starts fetching what `row` will read, for about `cols` columns.
   JSPARSE_INLINE void prefetch_row(int64_t row, int64_t col, int64_t cols) const {
     if (row >= mask.rows || col >= mask.cols) return;

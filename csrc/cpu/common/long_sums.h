@@ -7,6 +7,7 @@
 
 #include "core/long_sums.h"
 #include "core/operands.h"
+#include "cpu/common/load_store.h"
 
 namespace jsparse {
 
@@ -22,8 +23,22 @@ void sum_in_pieces(Range terms, int64_t length, std::span<A> sums, SumPiece sum_
   std::ranges::copy(totals, sums.begin());
 }
 
-// The same for a kernel that keeps adding terms to `sums`, a few at a time. Unless the sum is long,
-// it is a single piece.
+// Leaves in the first of `count` pieces, which lie `stride` apart, the sums of them all. Each piece
+// has `size` elements, in whole vectors.
+template <class A>
+void add_pieces(A* pieces, int64_t size, int64_t count, int64_t stride) {
+  using Totals = Vec<double, kLanes<A>>;
+  for (int64_t i = 0; i < size; i += kLanes<A>) {
+    Totals totals = {};
+    for (int64_t piece = 0; piece < count; ++piece) {
+      totals += __builtin_convertvector(load(pieces + piece * stride + i), Totals);
+    }
+    store(pieces + i, __builtin_convertvector(totals, Vec<A>));
+  }
+}
+
+// Like `sum_in_pieces`, for a kernel that keeps adding terms to `sums`, a few at a time. Unless the
+// sum is long, it is a single piece.
 template <class A>
 class PiecewiseSums {
  public:

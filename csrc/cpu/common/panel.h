@@ -57,11 +57,13 @@ Panel<T> view(Dense<T> dense, Range features, Range columns) {
           first ? columns.size() : features.size(), dense.data + dense.size()};
 }
 
-// The same memory, with the roles of features and columns exchanged.
+// The same memory, with the roles of features and columns exchanged. A vector has both layouts, and
+// keeps the one that needs no transposing.
 template <class T>
 Dense<T> flipped(Dense<T> dense) {
+  const bool is_last = dense.features_first() && dense.width > 1;
   return {dense.data, dense.width, dense.features,
-          dense.features_first() ? Layout::kFeaturesLast : Layout::kFeaturesFirst};
+          is_last ? Layout::kFeaturesLast : Layout::kFeaturesFirst};
 }
 
 // Fills a row of `to` for each feature. If it is wider, zeros fill up its last vector.

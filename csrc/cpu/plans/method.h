@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <limits>
 
 #include "cpu/common/device.h"
@@ -18,11 +19,16 @@ enum class Method {
   kIndexed,  // walks the pattern's arrays, and needs no plan
   kTiled,
   kMasked,
+  kMaskedNarrow,
   kColumnRuns,
+  kScattered,  // walks the stored order of a transposed product, and needs no plan either
 };
 
+// The narrow masked kernel takes this many columns in each pass, and in all.
+inline constexpr int kPassColumns = 4, kMostNarrowColumns = 32;
+
 // The methods, fastest first. A method can fail, but kIndexed never does.
-using Ranking = std::array<Method, 4>;
+using Ranking = std::array<Method, 6>;
 
 template <class T>
 class CostModel {
@@ -34,6 +40,7 @@ class CostModel {
   CostModel(const Pattern& pattern, bool walks_transpose, Dense<const T> by_col, int64_t plan_uses)
       : walks_transpose_(walks_transpose),
         features_first_(by_col.features_first()),
+        rows_(pattern.rows),
         width_(by_col.width),
         vectors_(ceil_div(by_col.width, kLanes<T>)),
         entries_(std::max<int64_t>(pattern.start(pattern.rows) - pattern.start(0), 1)),
@@ -46,22 +53,39 @@ class CostModel {
   }
 
   // With `has_stencils`, the indexed kernel for a vector reads no indices.
-  Ranking spmm(bool has_stencils) const {
+  Ranking spmm(bool has_stencils, bool has_stored_order) const {
     // Reading the values through slots misses the cache more often as they outgrow it.
     const double misses = walks_transpose_ * std::min(entries_ * sizeof(T) / (kL2Bytes / 2), 2.5);
     const double each =
         width_ == 1 ? (has_stencils ? 0.5 : 2.5) : 2 + vectors_ * (features_first_ ? 1.4 : 2);
-    const double per_vector = width_ == 1 ? 2.7 : (walks_transpose_ ? 7 : 11) + 0.58 * width_;
-    return rank(entries_ * (each + misses * (2 + vectors_ / 2)),
-                entries_ * (3.5 + 0.9 * vectors_) + tile_rows_ * 9 * vectors_,
-                dense_vectors_ * per_vector + entries_ * (0.5 + kExpandCycles),
-                width_ == 1 && !walks_transpose_ ? entries_ * 1.5 : kNever);
+    const double masking = entries_ * (0.5 + kExpandCycles) +
+                           planned_entries_ * (walks_transpose_ && !has_stored_order ? 8 : 5);
+    const double passes = std::ceil(width_ / kPassColumns);
+    const bool scatters =
+        has_stored_order && vectors_ == 1 && rows_ * width_ * sizeof(T) <= kL2Bytes / 2;
+    return rank({
+        entries_ * (each + misses * (2 + vectors_ / 2)),
+        tiled(entries_ * (3.5 + 0.9 * vectors_) + tile_rows_ * 9 * vectors_),
+        dense_vectors_ * ((walks_transpose_ ? 7 : 11) + 0.58 * width_) + masking + copying_,
+        width_ > kMostNarrowColumns
+            ? kNever
+            : dense_vectors_ * (2.1 * passes + 0.6 * width_) + masking + kSetupCycles,
+        width_ == 1 && !walks_transpose_ ? entries_ * 1.5 + planned_entries_ * 8 : kNever,
+        scatters ? entries_ * 2.2 + copying_ : kNever,
+    });
   }
 
   Ranking sddmm() const {
     const double each = width_ == 1 ? 2.5 : 4 + vectors_ * (features_first_ ? 2.5 : 4);
-    return rank(entries_ * each, entries_ * (5 + 1.3 * vectors_) + tile_rows_ * 6 * vectors_,
-                dense_vectors_ * (14 + 0.62 * width_) + entries_ * (1 + kExpandCycles), kNever);
+    return rank({
+        entries_ * each,
+        tiled(entries_ * (5 + 1.3 * vectors_) + tile_rows_ * 6 * vectors_),
+        dense_vectors_ * (14 + 0.62 * width_) + entries_ * (1 + kExpandCycles) +
+            planned_entries_ * 5 + (width_ == 1 ? kSetupCycles : copying_),
+        kNever,
+        kNever,
+        kNever,
+    });
   }
 
  private:
@@ -73,18 +97,18 @@ class CostModel {
   static constexpr double kExpandCycles = 4;
 #endif
 
-  Ranking rank(double indexed, double tiled, double masked, double column_runs) const {
-    const double cycles[] = {indexed, tiled + copying_ + planned_entries_ * 20,
-                             masked + (width_ == 1 ? kSetupCycles : copying_) +
-                                 planned_entries_ * (walks_transpose_ ? 8 : 5),
-                             column_runs + planned_entries_ * 8};
-    Ranking ranking = {Method::kIndexed, Method::kTiled, Method::kMasked, Method::kColumnRuns};
+  double tiled(double multiplying) const { return multiplying + copying_ + planned_entries_ * 20; }
+
+  // `cycles` has an estimate for each Method, in their order.
+  static Ranking rank(const std::array<double, Ranking{}.size()>& cycles) {
+    Ranking ranking;
+    for (size_t i = 0; i < ranking.size(); ++i) ranking[i] = static_cast<Method>(i);
     std::ranges::sort(ranking, {}, [&](Method method) { return cycles[static_cast<int>(method)]; });
     return ranking;
   }
 
   bool walks_transpose_, features_first_;
-  double width_, vectors_, entries_;
+  double rows_, width_, vectors_, entries_;
   double dense_vectors_;  // in the whole matrix, zeros included
   double copying_;        // the cycles that packing the dense operands takes
   double planned_entries_;

@@ -1,8 +1,9 @@
 // Gives each spmm to the fastest kernel that can compute it.
 #include "cpu/plans/method.h"
+#include "cpu/spmm/csr_scatter.h"
 #include "cpu/spmm/indexed.h"
 #include "cpu/spmm/masked.h"
-#include "cpu/spmm/masked_vector.h"
+#include "cpu/spmm/masked_narrow.h"
 #include "cpu/spmm/runs_vector.h"
 #include "cpu/spmm/tiled.h"
 
@@ -12,11 +13,14 @@ namespace {
 // Returns false, and leaves the result alone, if the method cannot compute this product.
 template <class T>
 bool try_method(Method method, const Device& device, const Spmm<T>& p, Plans& plans) {
-  if (method == Method::kMasked) {
-    const Bitmask* mask = plans.bitmask(device, p.pattern, p.slots);
-    return mask && (p.x.width == 1 ? MaskedVectorSpmm<T>::run(device, p, *mask)
-                                   : MaskedSpmm<T>::run(device, p, *mask));
+  if (method == Method::kMasked || method == Method::kMaskedNarrow) {
+    // The stored order is the quicker to plan from.
+    const Bitmask* mask = p.stored_indptr ? plans.bitmask(device, p.stored(), nullptr)
+                                          : plans.bitmask(device, p.pattern, p.slots);
+    return mask && (method == Method::kMasked ? MaskedSpmm<T>::run(device, p, *mask)
+                                              : MaskedNarrowSpmm<T>::run(device, p, *mask));
   }
+  if (method == Method::kScattered) return CsrScatterSpmm<T>::run(device, p);
   if (method == Method::kTiled) {
     const Tiling* tiling =
         plans.tiling(device, p.pattern, p.slots, tile_shape<T>(p.pattern, p.x.width));
@@ -39,7 +43,7 @@ void spmm(const Device& device, const Spmm<T>& p) {
   prefer_huge_pages(p.y.data, p.batch.count() * p.y.size() * sizeof(T));
   const auto ranking = [&](const Spmm<T>& single) {
     return CostModel<T>(single.pattern, p.slots, p.x, plan_uses(device, p.batch))
-        .spmm(p.stencil_runs.count > 0);
+        .spmm(p.stencil_runs.count > 0, p.stored_indptr);
   };
   if (!may_plan(p.pattern, p.batch, p.x.width) || ranking(p)[0] == Method::kIndexed) {
     return indexed_spmm(device, p);

@@ -207,15 +207,26 @@ def _native(
         return emit_with_marks(
             kernel, ctx, [*matrix, x], [*matrix_avals, x_aval], indptr, **attributes
         )
-    if static_info and not gated and values_aval.shape[-2:] == (1, 1):
-        kernel, attributes["pattern_digest"] = kernel.variant("planned"), static_info.digest
-    hints = stencil_runs.arrays if stencil_runs and not transpose else ()
-    return kernel.emit(
-        ctx,
-        [*matrix, x, *map(compat.ir_constant, hints)],
-        [*matrix_avals, x_aval, *map(jax.typeof, hints)],
-        **attributes,
-    )
+    hints, hint_avals = [], []
+    if stencil_runs and not transpose:
+        hints = [*map(compat.ir_constant, stencil_runs.arrays)]
+        hint_avals = [*map(jax.typeof, stencil_runs.arrays)]
+    if not gated and values_aval.shape[-2:] == (1, 1):
+        # A static pattern's arrays are constants, which take time to compile.
+        if transpose and (not static_info or _is_narrow(x_aval, index_avals.rows)):
+            hints = [index.indptr, index.indices]
+            hint_avals = [index_avals.indptr, index_avals.indices]
+        if static_info:
+            kernel, attributes["pattern_digest"] = kernel.variant("planned"), static_info.digest
+        elif transpose:
+            kernel = kernel.variant("transposed")
+    operands_avals = [*matrix_avals, x_aval, *hint_avals]
+    return kernel.emit(ctx, [*matrix, x, *hints], operands_avals, **attributes)
+
+
+def _is_narrow(x_aval: Any, features: int) -> bool:
+    """Whether `x` may have so few columns that the CPU walks the pattern as it is stored."""
+    return not isinstance(x_aval.size, int) or x_aval.size <= 16 * features
 
 
 spmm_p.define(
