@@ -1,4 +1,7 @@
 // Gives each spmm to the fastest kernel that can compute it.
+#include <atomic>
+
+#include "core/export.h"
 #include "cpu/plans/method.h"
 #include "cpu/spmm/csr_scatter.h"
 #include "cpu/spmm/indexed.h"
@@ -9,6 +12,8 @@
 
 namespace jsparse {
 namespace {
+
+std::array<std::atomic<int64_t>, Ranking{}.size()> times_taken;
 
 // Returns false, and leaves the result alone, if the method cannot compute this product.
 template <class T>
@@ -51,9 +56,16 @@ void spmm(const Device& device, const Spmm<T>& p) {
   for_each_item(device, p.batch, [&](int64_t item, Plans& plans) {
     const Spmm<T> single = p.item(item);
     for (const Method method : ranking(single)) {
-      if (try_method(method, device, single, plans)) break;
+      if (!try_method(method, device, single, plans)) continue;
+      ++times_taken[static_cast<int>(method)];
+      break;
     }
   });
+}
+
+// Lets tests see which kernels a product reached. `counts` has an element for each Method.
+JSPARSE_EXPORT void jsparse_count_methods(int64_t* counts) {
+  std::ranges::copy(times_taken, counts);
 }
 
 template void spmm(const Device&, const Spmm<float>&);
