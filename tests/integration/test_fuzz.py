@@ -84,7 +84,7 @@ class FuzzTest(base.TestCase):
             "masked": plans.Problem("masked", (125, 127), 70),
             "masked_narrow": plans.Problem("masked", (251, 253), 3),
             "runs": plans.Problem("runs", (301, 333), 1, density=0.05, run_length=3),
-            "scattered": plans.Problem("tiled", (301, 333), 3, density=0.03),
+            "scattered": plans.Problem("tiled", (1001, 1333), 3, density=0.04),
             "tiled": plans.Problem("tiled", (37, 140), 70, density=2),
         }[method]
         if problem.kernel == "masked" and plans.library().name == "baseline":

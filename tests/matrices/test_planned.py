@@ -96,8 +96,8 @@ class KernelTest(PlannedTestCase):
     @pytest.mark.sweep(stride=7)
     def test_scattered(self, width, dtype, static):
         width = min(width, 2) if dtype == "float64" else width  # the narrowest vector's lanes
-        # Rows that are mostly empty, several tasks, and a row that tasks share.
-        for shape, density in (((5001, 43), 0.02), ((1001, 1333), 0.04), ((3, 2001), 7)):
+        # Rows of about one unrolled run, several tasks, and a row that tasks share.
+        for shape, density in (((5001, 43), 0.4), ((1001, 1333), 0.04), ((3, 2001), 7)):
             problem = Problem("tiled", shape, width, dtype, density, padding=5)
             self.check_method("scattered", problem, plans.products(["spmm^T"]), static)
 
@@ -202,7 +202,7 @@ class KernelTest(PlannedTestCase):
             "masked": (MASKED, OPS),
             "masked_narrow": (Problem("masked", (251, 253), 3), SPMM),
             "runs": (Problem("runs", (301, 333), 1, density=0.05, run_length=3), ["spmm"]),
-            "scattered": (Problem("tiled", (301, 333), 3, density=0.03), ["spmm^T"]),
+            "scattered": (Problem("tiled", (1001, 1333), 3, density=0.04), ["spmm^T"]),
             "tiled": (Problem("tiled", (67, 261), 200), OPS),
         }[method]
         run = plans.program(plans.products(ops, FEATURES_LAST), static=True)

@@ -56,20 +56,20 @@ class CostModel {
   Ranking spmm(bool has_stencils, bool has_stored_order) const {
     // Reading the values through slots misses the cache more often as they outgrow it.
     const double misses = walks_transpose_ * std::min(entries_ * sizeof(T) / (kL2Bytes / 2), 2.5);
-    const double each =
-        width_ == 1 ? (has_stencils ? 0.5 : 2.5) : 2 + vectors_ * (features_first_ ? 1.4 : 2);
+    // Transposing a few columns costs little, and leaves them in the cache.
+    const bool is_narrow = width_ <= kMostNarrowColumns;
+    const double each = width_ == 1 ? (has_stencils ? 0.5 : 2.5)
+                                    : 2 + vectors_ * (features_first_ || is_narrow ? 1.4 : 2);
     const double masking = entries_ * (0.5 + kExpandCycles) +
                            planned_entries_ * (walks_transpose_ && !has_stored_order ? 8 : 5);
-    const double passes = std::ceil(width_ / kPassColumns);
+    const double expanding = std::ceil(width_ / kPassColumns) * (walks_transpose_ ? 2.6 : 2.1);
     const bool scatters =
         has_stored_order && vectors_ == 1 && rows_ * width_ * sizeof(T) <= kL2Bytes / 2;
     return rank({
         entries_ * (each + misses * (2 + vectors_ / 2)),
         tiled(entries_ * (3.5 + 0.9 * vectors_) + tile_rows_ * 9 * vectors_),
         dense_vectors_ * ((walks_transpose_ ? 7 : 11) + 0.58 * width_) + masking + copying_,
-        width_ > kMostNarrowColumns
-            ? kNever
-            : dense_vectors_ * (2.1 * passes + 0.6 * width_) + masking + kSetupCycles,
+        is_narrow ? dense_vectors_ * (expanding + 0.6 * width_) + masking + kSetupCycles : kNever,
         width_ == 1 && !walks_transpose_ ? entries_ * 1.5 + planned_entries_ * 8 : kNever,
         scatters ? entries_ * 2.2 + copying_ : kNever,
     });
