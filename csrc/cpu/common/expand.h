@@ -64,9 +64,10 @@ JSPARSE_INLINE V move_lanes(V v, uint32_t bits) {
 #else
 #if defined(__AVX2__)
   if constexpr (sizeof(V) == 32) {
-    using Words = Vec<int32_t, 8>;
-    const auto sources = std::bit_cast<Words>(kPermutations<N, 8, Expands>[bits]);
-    return V(Words(_mm256_permutevar8x32_ps(__m256(v), __m256i(sources))) & ~(sources >> 31));
+    const auto sources = std::bit_cast<__m256i>(kPermutations<N, 8, Expands>[bits]);
+    __m256 moved = _mm256_permutevar8x32_ps(__m256(v), sources), zeros = {};
+    asm("" : "+x"(zeros));  // or GCC replaces the blend with two instructions
+    return V(_mm256_blendv_ps(moved, zeros, __m256(sources)));
   }
 #elif defined(__aarch64__) && !defined(__clang__)
   using Words = Vec<int32_t, 4>;
