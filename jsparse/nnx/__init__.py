@@ -5,7 +5,8 @@ from importlib.util import find_spec as _find_spec
 if _find_spec("flax") is None:
     raise ImportError("jsparse.nnx needs Flax. Run `pip install flax`, or install the `nnx` extra.")
 
-from jsparse.nnx._embedding import EmbeddingBag, Table, TTEmbeddingBag
+from jsparse.nnx._embedding import EmbeddingBag, Table
 from jsparse.nnx._linear import PatternVariable, SparseLinear, rewire
+from jsparse.nnx._tensor_train import TTEmbeddingBag
 
 __all__ = ["EmbeddingBag", "PatternVariable", "SparseLinear", "TTEmbeddingBag", "Table", "rewire"]
