@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jsparse._common import checks, host, scalar_checks
+from jsparse._common import checks, host, index_checks, scalar_checks
 from jsparse._common.dtypes import accumulator_dtype
-from jsparse._common.types import ArrayLike, Scalar
+from jsparse._common.types import ArrayLike, Scalar, Shape
 from jsparse._formats import slot_values, slots
 from jsparse._formats.matrix import SparseMatrix, check_sparse, float_values
 from jsparse._formats.slots import Matrix
@@ -54,20 +54,26 @@ def norms(op: str, A: SparseMatrix, norm: Norm) -> jax.Array:
     return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 
 
-def gates_by_magnitude(A: SparseMatrix, sparsity: Scalar, *, norm: Norm = "l2") -> jax.Array:
-    """Returns boolean gates that prune a given fraction of the stored blocks, choosing those with
-    the smallest norms.
+def gates_by_magnitude(
+    A: SparseMatrix, sparsity: Scalar, *, norm: Norm = "l2", absolute: bool = False
+) -> jax.Array:
+    """Returns boolean gates that prune a given fraction of the blocks, choosing those with the
+    smallest norms.
 
-    Of `n` stored blocks, `floor(n * (1 - sparsity) + 0.5)` are kept. This count is exact, with
+    Of `n` blocks, `floor(n * (1 - sparsity) + 0.5)` are kept. This count is exact, with
     `sparsity` read to seven decimal places. Among blocks with equal norms, those that come
     first in `A.values` are kept. A block whose norm is NaN is pruned first.
 
-    For gradual magnitude pruning, call this function during training with a rising `sparsity`.
+    For gradual magnitude pruning, call this function during training with a rising `sparsity`. If
+    you `compact` the matrix between calls, pass `absolute=True`, or else the fractions compound.
 
     Args:
       A: a `CSR` or a `BSR`.
-      sparsity: the fraction of the stored blocks to prune, from 0 to 1. It may be traced.
+      sparsity: the fraction of the blocks to prune, from 0 to 1. It may be traced.
       norm: the norm to take of each block's elements: "l1", "l2" or "max".
+      absolute: whether `n` counts every position in the matrix, so that `sparsity` is that of the
+        result. A matrix that is already as sparse then keeps all of its blocks. By default, `n`
+        counts only the stored blocks.
 
     Returns:
       A boolean vector as long as `A.values`, to pass to `jsparse.gate` or `compact`. It is True for
@@ -86,8 +92,26 @@ def gates_by_magnitude(A: SparseMatrix, sparsity: Scalar, *, norm: Norm = "l2") 
     sizes = norms(op, A, norm)
     sparsity = scalar_checks.as_number(op, "sparsity", sparsity, "in [0, 1]")
     live = A.pattern._rows(op)[1] >= 0
-    kept = _kept(live.sum(dtype=np.int32), jnp.asarray(sparsity, jnp.float32))
+    stored = live.sum(dtype=np.int32)
+    if scalar_checks.as_flag(op, "absolute", absolute):
+        kept = jnp.minimum(stored, kept_positions(op, A.pattern._grid, sparsity))
+    else:
+        kept = _kept(stored, jnp.asarray(sparsity, jnp.float32))
     return _largest(jax.lax.stop_gradient(sizes), live, kept)
+
+
+def kept_positions(op: str, grid: Shape, sparsity: Scalar) -> jax.Array:
+    """Returns how many blocks a matrix of `grid` block positions stores at this sparsity."""
+    check_countable(op, grid)
+    return _kept(np.int32(grid[0] * grid[1]), jnp.asarray(sparsity, jnp.float32))
+
+
+def check_countable(op: str, grid: Shape) -> None:
+    if grid[0] * grid[1] >= index_checks.INT32_MAX:
+        raise ValueError(
+            f"{op}: {grid[0]} x {grid[1]} positions do not fit 32-bit counts. Use larger blocks, "
+            "or cut the matrix with split_matrix."
+        )
 
 
 @jax.jit
@@ -145,7 +169,7 @@ def compact(A: Matrix, gates: ArrayLike) -> tuple[Matrix, jax.Array]:
     The result equals `jsparse.gate(A, gates)`, but no longer stores the removed blocks. A matrix
     with a static pattern gets a smaller static pattern, so `gates` must be concrete. A matrix with
     a dynamic pattern can be compacted under `jit`, because its arrays keep their shapes: the room
-    that is freed becomes padding.
+    that is freed becomes padding. To give that room back, compact `A.static()` outside `jit`.
 
     Args:
       A: a `CSR` or a `BSR`.

@@ -11,9 +11,9 @@ from jax.tree_util import KeyPath, keystr
 from jsparse._common import checks, index_checks
 from jsparse._common.checks import as_array
 from jsparse._common.types import ArrayLike, PyTree
+from jsparse._formats.compressed import BSR
 from jsparse._formats.matrix import SparseMatrix
-from jsparse._formats.slot_values import per_slot
-from jsparse._sharding.explicit import reordered, sharded_like
+from jsparse._sharding.explicit import out_sharding, reordered, sharded_like, specs_of
 from jsparse.pruning._owners import Owner, is_leaf, owners
 
 _State = TypeVar("_State")
@@ -27,6 +27,8 @@ def remap(slots: ArrayLike, source: ArrayLike, *, fill: ArrayLike = 0) -> jax.Ar
       slots: an array with one item for each slot of the old matrix, such as a momentum or gates.
         A slot is one position along the first axis of the matrix's `values`.
       source: the old slot of each new slot, as returned by `prune_and_grow`, `rigl` or `compact`.
+        For a stack of matrices, as `jax.vmap` gives, `source` and `slots` both start with the
+        stack's axes.
       fill: the value for newly grown slots: a scalar, or an array with the shape of the result.
 
     Returns:
@@ -43,24 +45,38 @@ def _remap(op: str, slots: ArrayLike, source: ArrayLike, fill: ArrayLike) -> jax
     slots, fill = as_array(op, "slots", slots), as_array(op, "fill", fill)
     if jnp.iscomplexobj(fill) and not jnp.iscomplexobj(slots):
         raise TypeError(f"{op}: fill must be real, as slots is, got {checks.describe(fill)}.")
-    source = index_checks.as_indices(op, "source", source)
-    if slots.ndim == 0 or len(slots) < len(source):
+    source = index_checks.as_indices(op, "source", source, ndim=None)
+    if source.ndim == 0:
+        raise ValueError(f"{op}: source must have an index for each slot, got a scalar.")
+    stack, count = source.shape[:-1], source.shape[-1]
+    axis = len(stack)
+    if slots.ndim <= axis or slots.shape[:axis] != stack or slots.shape[axis] < count:
+        expected = f"It must start with the stack's axes {stack}, and its next axis"
         raise ValueError(
-            f"{op}: got {checks.describe(slots)} for a source of {len(source)} slots. Its first "
-            "axis must be the matrix's capacity."
+            f"{op}: got {checks.describe(slots)} for a source of {count} slots. "
+            f"{expected if stack else 'Its first axis'} must be the matrix's capacity."
         )
     if isinstance(source, np.ndarray):
         hint = "Pass the source that was returned with this matrix."
-        index_checks.check_range(op, "source", source, len(slots), hint, low=-1)
-    source = index_checks.pad_out_of_range(source, len(slots))
-    moved = reordered(slots, jnp.maximum(source, 0))
-    if fill.shape not in ((), moved.shape):
-        raise ValueError(
-            f"{op}: fill must be a scalar or of shape {moved.shape}, got {fill.shape}."
-        )
-    is_kept = jnp.broadcast_to(per_slot(source >= 0, moved), moved.shape)
-    fill = jnp.broadcast_to(fill.astype(slots.dtype), moved.shape)
+        index_checks.check_range(op, "source", source, slots.shape[axis], hint, low=-1)
+    source = index_checks.pad_out_of_range(source, slots.shape[axis])
+    shape = source.shape + slots.shape[source.ndim :]
+    if fill.shape not in ((), shape):
+        raise ValueError(f"{op}: fill must be a scalar or of shape {shape}, got {fill.shape}.")
+    moved = _gather(slots, jnp.maximum(source, 0))
+    is_kept = jnp.expand_dims(source >= 0, range(source.ndim, moved.ndim))
+    is_kept, fill = (jnp.broadcast_to(x, shape) for x in (is_kept, fill.astype(slots.dtype)))
     return jnp.where(sharded_like(is_kept, moved), moved, sharded_like(fill, moved))
+
+
+def _gather(slots: jax.Array, order: jax.Array) -> jax.Array:
+    """Reorders the slots of each matrix in a stack."""
+    if order.ndim == 1:
+        return reordered(slots, order)
+    # vmap needs its operands sharded alike along the stack.
+    if sharding := out_sharding(slots, specs_of(slots)[: order.ndim - 1]):
+        order = jax.sharding.reshard(order, sharding)
+    return jax.vmap(_gather)(slots, order)
 
 
 def remap_state(
@@ -78,7 +94,7 @@ def remap_state(
       state: any pytree that contains trees with the structure of `params`.
       sources: a tree with the structure of `params`. For each matrix that has changed, it holds the
         `source` from `prune_and_grow`, `rigl` or `compact`. For any other parameter it holds None,
-        or its dictionary leaves the key out.
+        or its dictionary leaves the key out. A stack of matrices has a stack of sources.
       params: the tree that the optimizer trains, holding the new matrices or their values.
       fill: a fresh state for `params`, such as `opt.init(params)`, from which newly grown entries
         take their state. By default, their state is zero.
@@ -122,9 +138,12 @@ def remap_state(
         if not parts:  # the leaf is masked out, but it still needs the matrix's new pattern
             return jax.tree.map(lambda _: array, param)
         is_nested = owner.is_nested or parts[0] is not array
-        if all(np.ndim(x) == 0 or (np.size(x) == 1 and shape[0] > 1) for x in parts):
+        axis, slots = np.ndim(sources[owner.path]) - 1, np.size(sources[owner.path])
+        if all(np.ndim(x) == 0 or (np.size(x) == 1 and slots > 1) for x in parts):
             return leaf
-        if is_nested or not _has_slots(array, shape, may_be_flat=not owner.path):
+        if is_nested or not _has_slots(
+            np.shape(array)[axis:], shape[axis:], may_be_flat=not owner.path
+        ):
             raise ValueError(
                 f"{where} is {'nested state, ' * is_nested}{checks.describe(parts[0])}, which is "
                 f"not known to have a number or a block for each slot of values {shape}. Move this "
@@ -135,7 +154,7 @@ def remap_state(
             return array
         if not isinstance(param, SparseMatrix):
             raise TypeError(f"{where} is a matrix, so params must hold the new matrix too.")
-        return param.with_values(array)
+        return param._unchecked(array, param.pattern) if axis else param.with_values(array)
 
     structure = jax.tree.structure(state, is_leaf=is_leaf)
     return jax.tree.unflatten(structure, map(moved, leaves, leaves.values(), found))
@@ -145,15 +164,17 @@ def _is_scalar_or_key(array: Any) -> bool:
     return np.ndim(array) == 0 or (np.shape(array) == (2,) and array.dtype == np.uint32)
 
 
-def _has_slots(array: Any, shape: tuple[int, ...], *, may_be_flat: bool) -> bool:
-    """Whether `array` has a number or a block per slot. `compact` may have removed some slots."""
-    if np.shape(array)[1:] == shape[1:]:
+def _has_slots(own: tuple[int, ...], shape: tuple[int, ...], *, may_be_flat: bool) -> bool:
+    """Whether the shape `own` has a number or a block per slot. `compact` may have removed some."""
+    if not own:
+        return False
+    if own[1:] == shape[1:]:
         return True
     # If params is a single matrix, the tree structure cannot tell whether a vector holds flattened
     # blocks or one number per slot.
     block = math.prod(shape[1:])
-    is_flat = may_be_flat and block > 1 and len(array) % block == 0
-    return np.ndim(array) == 1 and not (is_flat and len(array) >= math.prod(shape))
+    is_flat = may_be_flat and block > 1 and own[0] % block == 0
+    return len(own) == 1 and not (is_flat and own[0] >= math.prod(shape))
 
 
 def _is_matrix(node: object) -> bool:
@@ -174,7 +195,12 @@ def _check_source(where: str, source: Any, param: Any) -> None:
             f"{where} is not in params. Give sources the structure of params, with one array for "
             "each matrix that has changed."
         )
-    if _is_matrix(source) or np.shape(source) != np.shape(_values(param))[:1]:
+    shape = np.shape(_values(param))
+    # After the stack's axes and the slots, values have no axes in a CSR and two in a BSR.
+    allowed: tuple[tuple[int, ...], ...] = shape[:1], shape, shape[:-2] or shape
+    if _is_matrix(param):
+        allowed = (shape[:-2] if isinstance(param, BSR) else shape,)
+    if _is_matrix(source) or np.shape(source) not in allowed:
         raise ValueError(
             f"{where} is {checks.describe(source)}, but its parameter holds "
             f"{checks.describe(_values(param))}. Pass (state, sources, params), with the params "

@@ -15,7 +15,7 @@ from jsparse._formats.slots import Matrix
 from jsparse._primitives.loops import loop
 from jsparse._sharding.explicit import automatic, sharded_like, vary_together
 from jsparse.pruning import _gradient, _select
-from jsparse.pruning._magnitude import norms
+from jsparse.pruning._magnitude import check_countable, norms
 
 # Up to this many scores are computed once and stored. With more, each pass of the selection
 # computes them again.
@@ -115,12 +115,7 @@ def _sharded_as(A: Matrix, result: Matrix, source: jax.Array) -> tuple[Matrix, j
 def _as_rewirable(op: str, A: Matrix) -> Matrix:
     check_sparse(op, "A", A)
     A._checked_values(op)
-    rows, cols = A.pattern._grid
-    if rows * cols >= index_checks.INT32_MAX:
-        raise ValueError(
-            f"{op}: {rows} x {cols} positions do not fit 32-bit counts. Use larger blocks, or cut "
-            "the matrix with split_matrix."
-        )
+    check_countable(op, A.pattern._grid)
     return A.dynamic()
 
 

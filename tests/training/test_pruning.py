@@ -68,6 +68,28 @@ class MagnitudeTest(base.TestCase):
             self.assert_equal(pruning.gates_by_magnitude(A, sparsity), expected)
             self.assert_equal(traced(A, float(sparsity)), expected)
 
+    @parameterized.parameters(((1, 1), False), ((2, 3), True))
+    @pytest.mark.sweep
+    def test_an_absolute_schedule_ends_at_its_last_sparsity(self, block, dynamic):
+        def prune(A, sparsity):
+            return pruning.compact(A, pruning.gates_by_magnitude(A, sparsity, absolute=True))[0]
+
+        blocks = normal(4, block[0], 5, block[1])
+        A = BSR.from_dense(blocks.reshape(4 * block[0], -1), block)
+        A, step = (A.dynamic(), jax.jit(prune)) if dynamic else (A, prune)
+        for sparsity in (0.3, 0.5, 0.7, 0.9, 0.5):  # the last is already met
+            A = step(A, sparsity)
+        A = pruning.compact(A.static(), np.ones(A.pattern.capacity))[0]
+        sizes = np.linalg.norm(blocks, axis=(1, 3), keepdims=True)
+        expected = blocks * (sizes >= np.sort(sizes, axis=None)[-2])
+        self.assert_equal(A.to_scipy().toarray(), expected.reshape(A.shape))
+        self.assertEqual(A.values.shape, (2, *block))
+
+    def test_an_absolute_sparsity_needs_countable_positions(self):
+        A = CSR.from_coo([0], [0], [1.0], (2, 2**30))
+        with self.assertRaisesRegex(ValueError, "gates_by_magnitude: .* 32-bit counts"):
+            pruning.gates_by_magnitude(A, 0.5, absolute=True)
+
     @parameterized.parameters(15, 50)
     @pytest.mark.slow
     def test_half_way_counts_round_up_traced_or_not(self, count):
@@ -239,6 +261,45 @@ class RemapTest(base.TestCase):
         fresh = optimizer.init(params)
         state = pruning.remap_state(numbered(fresh), [np.array([2, -1, 0])], params, fill=fresh)
         self.assert_equal(state.accumulator[0], [3, 0.5, 1])
+
+    @parameterized.parameters(((3,), ()), ((2, 3), (2, 2)))
+    def test_a_stack_takes_a_stack_of_sources(self, stack, block):
+        optimizer, values = optax.adagrad(0.1, 0.5), normal(*stack, 4, *block)
+        source = np.random.default_rng(0).integers(-1, 4, (*stack, 4))
+        fresh = optimizer.init({"w": values})
+        state = numbered(fresh)
+        moved = jax.jit(pruning.remap_state)(state, {"w": source}, {"w": values}, fill=fresh)
+        expected = np.full(values.shape, 0.5)
+        for *layer, slot in np.argwhere(source >= 0):
+            expected[*layer, slot] = state[0].sum_of_squares["w"][*layer, source[*layer, slot]]
+        self.assert_equal(moved[0].sum_of_squares["w"], expected)
+
+    def test_a_stack_of_matrices_is_compacted_under_vmap(self):
+        layers = [CSR.from_dense(np.float32(own)).dynamic() for own in ([[1, 5, 3]], [[6, 4, 2]])]
+        stack = jax.tree.map(lambda *leaves: np.stack(leaves), *layers)
+
+        @jax.jit
+        def prune(stack, state):
+            stack, source = jax.vmap(pruning.compact)(stack, stack.values > 2)
+            return pruning.remap_state(state, {"w": source}, {"w": stack})
+
+        (moved,) = prune(stack, [{"w": stack}])
+        self.assert_equal(jax.vmap(CSR.to_dense)(moved["w"]), [[[0, 5, 3]], [[6, 4, 0]]])
+
+    def test_a_stack_sharded_by_layer_stays_so(self):
+        mesh = jax.make_mesh((2,), ("layers",))
+        sharding = jax.NamedSharding(mesh, jax.P("layers", None))
+        with jax.set_mesh(mesh):
+            slots = jax.device_put(np.float32([[1, 2], [3, 4]]), sharding)
+            moved = jax.jit(pruning.remap)(slots, np.array([[1, 0], [-1, 0]]))
+        self.assert_equal(moved, [[2, 1], [0, 3]])
+        self.assertEqual(moved.sharding, sharding)
+
+    def test_state_for_another_stack_is_refused(self):
+        source, values = np.zeros((3, 4), int), normal(3, 4)
+        for state, message in ((normal(3), "for each slot"), (normal(2, 4), "stack's axes")):
+            with self.assertRaisesRegex(ValueError, message):
+                pruning.remap_state([{"w": state}], {"w": source}, {"w": values})
 
     def test_a_traced_source_out_of_range_is_filled(self):
         remap = jax.jit(functools.partial(pruning.remap, fill=True))
