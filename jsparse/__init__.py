@@ -13,6 +13,7 @@ from jsparse._ops.assemble import concatenate, split_matrix, values_at
 from jsparse._ops.attention import attention
 from jsparse._ops.edges import outer_sum, sort_edges
 from jsparse._ops.embeddings import embedding_bag, gather_rows
+from jsparse._ops.hashing import hash_ids
 from jsparse._ops.partition import partition_rows
 from jsparse._ops.projection import SparseProjection
 from jsparse._ops.sddmm import sddmm
@@ -39,6 +40,7 @@ __all__ = [
     "embedding_bag",
     "gate",
     "gather_rows",
+    "hash_ids",
     "init",
     "l2_normalize",
     "layouts",

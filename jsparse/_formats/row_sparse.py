@@ -36,6 +36,9 @@ class RowSparse:
 
     `a + b`, `a - b`, `-a`, `a * scalar` and `a / scalar` work. A sum holds the ids of both terms.
 
+    A stack of gradients, as `lax.scan` returns from a loop over micro-batches, stands for their
+    sum. Its `ids`, `values`, `offsets` and `weights` all start with the axes of the stack.
+
     The table may have any number of axes. If `values` has one row per id, or if there are
     `offsets`, then `dim` below may stand for the whole shape of a row. Every form also accepts rows
     that have been flattened to one axis.
@@ -80,7 +83,7 @@ class RowSparse:
                 f"{op}: mode must be 'sum' or 'mean', got {mode!r}. For the gradient of 'max', "
                 "use gather_rows."
             )
-        self.ids, self.offsets = given_bags.as_bags(op, ids, offsets, None)
+        self.ids, self.offsets = given_bags.as_bags(op, ids, offsets, None, stacks=True)
         self.values = checks.as_array(op, "values", values)
         self.weights = None if weights is None else given_bags.as_weights(op, weights, self.ids)
         self.mode: Literal["sum", "mean"] = mode
@@ -168,8 +171,8 @@ class RowSparse:
     def _check(self, op: str, rows: int | None = None) -> None:
         """Checks the dtypes and shapes, and also the range of the ids if `rows` is given.
 
-        The constructor's check is not enough, because unflattening skips it: `vmap` returns stacks
-        of gradients, and `tree.map` can change the ids.
+        The constructor's check is not enough, because unflattening skips it: `tree.map` can change
+        the ids.
         """
         ids, shape = self.ids, self.values.shape
         if any(
@@ -185,11 +188,15 @@ class RowSparse:
                 raise TypeError(f"{op}: a RowSparse must be real, got {self!r}.")
         if self.offsets is not None:
             bag_count = self.offsets.shape[-1] - 1
-            fits = ids.ndim == 1 and shape[:1] == (bag_count,)
-            needed = f"[{bag_count}, dim], one per bag"
-            if ids.ndim != 1:
-                needed += ". For a stack of gradients, use jax.vmap"
-            elif shape[:1] == (bag_count + 1,):
+            leading = (*self.offsets.shape[:-1], bag_count)
+            fits = shape[: len(leading)] == leading
+            needed = f"[{', '.join(map(str, leading))}, dim], one per bag"
+            if ids.shape[:-1] != leading[:-1]:
+                raise ValueError(
+                    f"{op}: the ids and offsets of {self!r} must start with the same axes, those "
+                    "of a stack of gradients."
+                )
+            if shape[: len(leading)] == self.offsets.shape:
                 needed += ". If offsets has only the bags' starts, append the end of the last"
         else:
             leading = ids.shape if self._has_value_per_id() else ids.shape[:-1]
@@ -198,7 +205,7 @@ class RowSparse:
         if not fits:
             raise ValueError(f"{op}: the values of {self!r} must be {needed}.")
         if rows is not None:
-            given_bags.checked(op, ids, self.offsets, rows)
+            given_bags.checked(op, ids, self.offsets, rows, stacks=True)
 
     def _has_value_per_id(self) -> bool:
         return self.offsets is None and self.values.ndim > self.ids.ndim
@@ -207,7 +214,7 @@ class RowSparse:
     def _leading_axes(self) -> int:
         """The number of leading axes of `values` that run over ids or bags."""
         if self.offsets is not None:
-            return 1
+            return self.offsets.ndim
         return self.ids.ndim if self._has_value_per_id() else self.ids.ndim - 1
 
     @property
@@ -240,7 +247,10 @@ class RowSparse:
         offsets = None if self.offsets is None else given_bags.as_int32(self.offsets)
         count = math.prod(self.values.shape[: self._leading_axes])
         values = replicated(self.values).reshape(count, math.prod(self._row_shape))
-        return given_bags.flatten(ids, offsets, replicated(self.weights)), values
+        weights = replicated(self.weights)
+        if offsets is not None and offsets.ndim > 1:
+            return given_bags.flatten_stack(ids, replicated(offsets), weights), values
+        return given_bags.flatten(ids, offsets, weights), values
 
     def _scaled(self, rows: int, dtype: np.dtype) -> tuple[Bags, jax.Array]:
         """Like `_flat`, but in `dtype`, with each mean's value divided by its bag's size."""
@@ -249,7 +259,7 @@ class RowSparse:
         if self.mode == "mean" and not self._has_value_per_id():
             divisors = bags.divisors(ids, offsets, rows, dtype)
             if self._mean_bags is not None:
-                divisors = jnp.where(self._mean_bags[:, None], divisors, 1)
+                divisors = jnp.where(replicated(self._mean_bags).reshape(-1, 1), divisors, 1)
             values /= divisors
         return Bags(ids, offsets, None if weights is None else weights.astype(dtype)), values
 
@@ -321,7 +331,7 @@ def _concatenate(*terms: RowSparse) -> RowSparse:
             [
                 jnp.full(part.shape[0], term.mode == "mean")
                 if term._mean_bags is None
-                else term._mean_bags
+                else replicated(term._mean_bags).ravel()
                 for term, (_, part) in zip(terms, parts, strict=True)
             ]
         )

@@ -3,9 +3,10 @@
 It imports nothing else of ours, so any layer may import it.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +17,8 @@ from jax.core import max_dim as max_dim
 from jax.core import min_dim as min_dim
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend import source_info_util
+from jax.extend.core import Literal as Literal
 from jax.extend.core import Primitive as Primitive
 from jax.extend.core import take_current_trace
 from jax.extend.mlir.dialects import stablehlo
@@ -104,6 +107,48 @@ def derived_aval(like: Any, shape: Any, dtype: Any, spec: Any, varying: frozense
 
 def zero_tangent(primal: jax.Array) -> Zero:
     return Zero(jax.typeof(primal).to_tangent_aval())
+
+
+def zeros(aval: Any) -> jax.Array:
+    """Zeros of exactly this type, which includes its sharding and its `shard_map` axes."""
+    return instantiate_zeros(Zero(aval))
+
+
+# Traced programs.
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any], dict[Any, Any]]:
+    """The inputs, equations, outputs and constants of a jaxpr, whether or not it is closed."""
+    inner = getattr(jaxpr, "jaxpr", jaxpr)
+    constants = dict(zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=True))
+    return inner.invars, inner.eqns, inner.outvars, constants
+
+
+@contextlib.contextmanager
+def equation_context(equation: Any) -> Iterator[None]:
+    """Restores the mesh, the names and the source line under which an equation was traced."""
+    source = equation.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
+        yield
+
+
+def evaluate_equation(equation: Any, operands: Sequence[Any]) -> list[Any]:
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def source_line(equation: Any) -> str:
+    return source_info_util.summarize(equation.source_info)
+
+
+def scan_arity(equation: Any) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many of the next ones are carried."""
+    if "ft_in" in equation.params:
+        constants, carried, _ = equation.params["ft_in"].unpack()
+        return len(constants), len(carried)
+    return equation.params["num_consts"], equation.params["num_carry"]
 
 
 # The tables of a primitive's rules.

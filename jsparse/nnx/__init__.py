@@ -6,7 +6,18 @@ if _find_spec("flax") is None:
     raise ImportError("jsparse.nnx needs Flax. Run `pip install flax`, or install the `nnx` extra.")
 
 from jsparse.nnx._embedding import EmbeddingBag, Table
+from jsparse.nnx._gradient import value_and_grad
 from jsparse.nnx._linear import PatternVariable, SparseLinear, rewire
+from jsparse.nnx._optimizer import Optimizer
 from jsparse.nnx._tensor_train import TTEmbeddingBag
 
-__all__ = ["EmbeddingBag", "PatternVariable", "SparseLinear", "TTEmbeddingBag", "Table", "rewire"]
+__all__ = [
+    "EmbeddingBag",
+    "Optimizer",
+    "PatternVariable",
+    "SparseLinear",
+    "TTEmbeddingBag",
+    "Table",
+    "rewire",
+    "value_and_grad",
+]

@@ -20,16 +20,16 @@ _DEFAULT_INIT = nnx.initializers.variance_scaling(1.0, "fan_in", "normal", out_a
 class Table(nnx.Param):
     """The `nnx.Param` that holds the table of an `EmbeddingBag`.
 
-    It has a type of its own so that the filter `nnx.Not(Table)` can keep the table away from a
-    dense optimizer.
+    `jsparse.nnx.value_and_grad` gives each variable of this type a `RowSparse` gradient, and
+    `jsparse.nnx.Optimizer` gives it a sparse step. The filter `nnx.Not(Table)` leaves it out.
     """
 
 
 class EmbeddingBag(Bag):
     """An embedding layer that reduces the rows of each bag, or list of ids, to a single row.
 
-    `nnx.grad` gives the table a dense gradient. docs/flax.md shows a training step whose cost
-    depends only on the rows that it touches.
+    `nnx.grad` gives the table a dense gradient. With `jsparse.nnx.value_and_grad` and
+    `jsparse.nnx.Optimizer`, the cost of a training step depends only on the rows that it touches.
 
     Args:
       num_embeddings: the number of rows in the table.
