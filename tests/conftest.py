@@ -31,10 +31,10 @@ def pytest_collection_modifyitems(items):
     """Marks as slow the cases of each sweep that are not in its sample, counting by name."""
     counts = collections.Counter()
     for item in items:
-        strides = [mark.kwargs.get("stride", math.inf) for mark in item.iter_markers("sweep")]
-        if strides:
+        if sweeps := [mark.kwargs for mark in item.iter_markers("sweep")]:
+            stride = max(sweep.get("stride", math.inf) for sweep in sweeps)
             # The cases of a parameterized test all wrap the same function.
             test = item.parent, getattr(item.function, "__wrapped__", item.function)
-            if counts[test] % max(strides):
+            if counts[test] % stride and counts[test] >= sweeps[0].get("first", 1):
                 item.add_marker(pytest.mark.slow)
             counts[test] += 1

@@ -6,10 +6,15 @@ if _find_spec("flax") is None:
     raise ImportError("jsparse.nnx needs Flax. Run `pip install flax`, or install the `nnx` extra.")
 
 from jsparse.nnx._embedding import EmbeddingBag, Table
+from jsparse.nnx._files import restore, save
 from jsparse.nnx._gradient import value_and_grad
-from jsparse.nnx._linear import PatternVariable, SparseLinear, rewire
+from jsparse.nnx._linear import SparseLinear
+from jsparse.nnx._migrate import migrate
 from jsparse.nnx._optimizer import Optimizer
+from jsparse.nnx._prune import finalize, prune
+from jsparse.nnx._rewire import rewire
 from jsparse.nnx._tensor_train import TTEmbeddingBag
+from jsparse.nnx._variables import PatternVariable
 
 __all__ = [
     "EmbeddingBag",
@@ -18,6 +23,11 @@ __all__ = [
     "SparseLinear",
     "TTEmbeddingBag",
     "Table",
+    "finalize",
+    "migrate",
+    "prune",
+    "restore",
     "rewire",
+    "save",
     "value_and_grad",
 ]

@@ -1,15 +1,15 @@
 """A layer that looks up bags of ids in an embedding table."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, SupportsIndex
+from typing import SupportsIndex
 
 import jax.numpy as jnp
 from flax import nnx
 
-from jsparse._common import checks, scalar_checks
+from jsparse._common import scalar_checks
 from jsparse._common.types import ArrayLike, DTypeLike
 from jsparse._ops.embeddings import Mode
-from jsparse.nnx._arguments import check_rngs
+from jsparse.nnx._arguments import as_metadata, check_rngs
 from jsparse.nnx._bag import Bag
 from jsparse.nnx._tensor_train import TTEmbeddingBag  # noqa: F401  (stored pickles look here)
 
@@ -67,10 +67,7 @@ class EmbeddingBag(Bag):
         op = "EmbeddingBag"
         check_rngs(op, rngs)
         scalar_checks.check_callable(op, "embedding_init", embedding_init, "(key, shape, dtype)")
-        if not isinstance(embedding_metadata, Mapping | None):
-            got = checks.describe(embedding_metadata)
-            raise TypeError(f"{op}: embedding_metadata must be a dict, got {got}.")
+        metadata = as_metadata(op, "embedding_metadata", embedding_metadata)
         shape = self.num_embeddings, self.features
         table = embedding_init(rngs.params(), shape, self.param_dtype)
-        metadata: Mapping[str, Any] = embedding_metadata or {}
         self.embedding: Table = Table(table, **metadata)

@@ -1,32 +1,50 @@
 """A linear layer with sparse weights."""
 
-from collections.abc import Callable
-from typing import Self
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jsparse import init, pruning
-from jsparse._common import checks, index_checks, scalar_checks
+from jsparse import init
+from jsparse._common import checks, scalar_checks
 from jsparse._common.checks import as_array
 from jsparse._common.scalar_checks import as_precision
 from jsparse._common.types import ArrayLike, DTypeLike, PrecisionLike, Scalar, ShapeLike
-from jsparse._formats import trees
-from jsparse._formats.compressed import BSR, CSR, from_blocks
+from jsparse._formats.compressed import BSR, CSR
 from jsparse._formats.matrix import SparseMatrix, check_sparse
 from jsparse._formats.pattern import Pattern, check_pattern
-from jsparse._ops.assemble import values_at
 from jsparse._ops.spmm import spmm
-from jsparse.nnx._arguments import check_rngs
+from jsparse._sharding.explicit import reshaped, specs_of
+from jsparse.nnx import _dense, _kernel_init
+from jsparse.nnx._arguments import as_metadata, check_rngs
+from jsparse.nnx._dense import Dense, Features
+from jsparse.nnx._placement import placed
+from jsparse.nnx._variables import (
+    DynamicPatternVariable,
+    PatternVariable,  # stored pickles look for it here
+    StaticKernel,
+    StaticPatternVariable,
+    as_matrix,
+)
+from jsparse.nnx._views import ParamView, PatternView, viewed
 
 
-class PatternVariable(nnx.Variable):
-    """The `nnx.Variable` that holds the pattern of a `SparseLinear`, if that pattern is dynamic.
+def _kernel_view(layer: "SparseLinear", stored: nnx.Variable) -> nnx.Variable:
+    if isinstance(stored, StaticKernel):
+        return ParamView.of(stored, lambda: layer.matrix, stored.set_value)
+    if layer.static_pattern is not None:
+        return ParamView.of(stored, lambda: layer.matrix, layer._set_static_kernel)
+    return stored
 
-    It is not a `Param`, so checkpoints store it, but gradients and optimizers leave it out.
-    """
+
+def _pattern_view(layer: "SparseLinear", stored: nnx.Variable | None) -> nnx.Variable | None:
+    if isinstance(stored, DynamicPatternVariable):
+        return PatternView.of(stored, stored.get_raw_value, stored.set_value)
+    return stored
 
 
 class SparseLinear(nnx.Module):
@@ -42,13 +60,17 @@ class SparseLinear(nnx.Module):
       param_dtype: the dtype of the weights and the bias.
       precision: the precision of the product, as for `jsparse.spmm`.
       kernel_init: a function of `(key, pattern, dtype=...)` that returns the initial values of `W`,
-        such as those in `jsparse.init`.
+        or any function in `jsparse.init`. A Flax initialiser, whose second argument is named
+        `shape`, fills a dense matrix from which the values are read.
       bias_init: a Flax initialiser for the bias.
       rngs: the source of the keys for the two initialisers.
+      kernel_metadata: Flax metadata for the values. A sharding with a name for each axis of the
+        values shards them, and one for the two axes of a dense kernel replicates them.
+      bias_metadata: Flax metadata for the bias.
 
     Attributes:
-      kernel: a `Param` that holds `W` if the pattern is static, and only the values of `W` if the
-        pattern is dynamic.
+      kernel: a `Param`. `kernel[...]` is the values of `W`, which is also what the layer's state
+        and its gradient hold. If the pattern is static, `kernel.get_value()` is `W` itself.
       pattern: a `PatternVariable` if the pattern is dynamic, and otherwise None.
       bias: a `Param`, or None if the layer has no bias.
 
@@ -61,6 +83,14 @@ class SparseLinear(nnx.Module):
       (5, 128)
     """
 
+    kernel: nnx.Param = viewed("kernel", _kernel_view)
+    pattern: PatternVariable | None = viewed("pattern", _pattern_view)
+    # A layer that was made from a pattern, or unpickled from format 1, has none of these itself.
+    static_pattern: StaticPatternVariable | None = None
+    preferred_element_type: DTypeLike | None = None
+    axis: tuple[int, ...] = (-1,)
+    batch_axis: Mapping[int, int] = {}
+
     def __init__(
         self,
         pattern: Pattern,
@@ -69,16 +99,21 @@ class SparseLinear(nnx.Module):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         precision: PrecisionLike = None,
-        kernel_init: Callable[..., ArrayLike] = init.variance_scaling,
-        bias_init: Callable[..., ArrayLike] = nnx.initializers.zeros,
+        kernel_init: Callable[..., Any] = init.variance_scaling,
+        bias_init: Callable[..., Any] = nnx.initializers.zeros,
         rngs: nnx.Rngs,
+        kernel_metadata: Mapping[str, object] | None = None,
+        bias_metadata: Mapping[str, object] | None = None,
     ) -> None:
         op = "SparseLinear"
         check_pattern(op, pattern)
         check_rngs(op, rngs)
         scalar_checks.check_callable(op, "kernel_init", kernel_init, "(key, pattern, dtype=...)")
         scalar_checks.check_callable(op, "bias_init", bias_init, "(key, shape, dtype)")
-        self.in_features, self.out_features = pattern.shape
+        kernel_metadata = as_metadata(op, "kernel_metadata", kernel_metadata)
+        bias_metadata = as_metadata(op, "bias_metadata", bias_metadata)
+        self.in_features: Any = pattern.shape[0]
+        self.out_features: Any = pattern.shape[1]
         self.use_bias = scalar_checks.as_flag(op, "use_bias", use_bias)
         self.dtype: np.dtype | None = (
             None if dtype is None else scalar_checks.as_float_dtype(op, dtype)
@@ -87,147 +122,228 @@ class SparseLinear(nnx.Module):
         # None is not resolved here, so that each call follows JAX's setting at that time.
         self.precision = None if precision is None else as_precision(op, precision)
 
-        kind = CSR if pattern.block_shape == (1, 1) else BSR
-        values = kernel_init(rngs.params(), pattern, dtype=self.param_dtype)
-        kernel, dynamic = trees.split(kind(values, pattern))
-        self.kernel: nnx.Param = nnx.Param(kernel)
-        # Copy the pattern, because layers may share one and a step may donate each layer's arrays.
-        self.pattern: PatternVariable | None = nnx.data(
-            dynamic and PatternVariable(jax.tree.map(jnp.array, dynamic))
+        values, metadata = _kernel_init.initial_values(
+            op, kernel_init, rngs.params(), pattern, self.param_dtype
         )
-        bias = (
-            bias_init(rngs.params(), (self.out_features,), self.param_dtype) if use_bias else None
+        values = (CSR if pattern.block_shape == (1, 1) else BSR)(values, pattern).values
+        metadata = _kernel_init.for_new_values(metadata | kernel_metadata, values.ndim)
+        if pattern.is_dynamic:
+            self.kernel = nnx.Param(values, **metadata)
+        else:
+            self.kernel = StaticKernel(values, pattern=pattern, **metadata)
+        self.pattern = nnx.data(_dynamic_variable(pattern) if pattern.is_dynamic else None)
+        self.bias: nnx.Param | None = nnx.data(None)
+        if use_bias:
+            bias = bias_init(rngs.params(), (self.out_features,), self.param_dtype)
+            self.bias = nnx.Param(bias, **bias_metadata)
+
+    @classmethod
+    def from_matrix(
+        cls,
+        W: SparseMatrix,
+        bias: ArrayLike | None = None,
+        *,
+        dtype: DTypeLike | None = None,
+        precision: PrecisionLike = None,
+    ) -> Self:
+        """Makes a layer that holds copies of a weight matrix and a bias.
+
+        Args:
+          W: a `CSR` or a `BSR` of shape (in_features, out_features). Its pattern stays static or
+            dynamic, and is part of the layer's state either way.
+          bias: a vector of length out_features, or None for no bias.
+          dtype: as for `SparseLinear`.
+          precision: as for `SparseLinear`.
+
+        Example:
+          >>> W = jsparse.CSR.from_dense(jnp.array([[0.0, 2.0], [3.0, 0.0]]))
+          >>> print(jsparse.nnx.SparseLinear.from_matrix(W, bias=[0.5, 0.5])(jnp.ones(2)))
+          [3.5 2.5]
+        """
+        op = "SparseLinear.from_matrix"
+        check_sparse(op, "W", W)
+        values = W._checked_values(op)
+        if bias is not None and (bias := as_array(op, "bias", bias)).shape != W.shape[1:]:
+            raise ValueError(f"{op}: bias must have the shape {W.shape[1:]}, got {bias.shape}.")
+        for name, array in (("W", values), ("bias", bias)):
+            if array is not None and not jnp.issubdtype(array.dtype, jnp.floating):
+                raise TypeError(
+                    f"{op}: {name} must be real floating-point, got {array.dtype}. "
+                    f"{checks.how_to_make_float(array)}"
+                )
+        layer = cls(
+            W.pattern,
+            use_bias=bias is not None,
+            dtype=None if dtype is None else scalar_checks.as_float_dtype(op, dtype),
+            param_dtype=values.dtype,
+            precision=None if precision is None else as_precision(op, precision),
+            kernel_init=lambda *_, dtype: values.reshape(len(values), *_block_axes(W.pattern)),
+            bias_init=lambda *_: jnp.array(bias),
+            rngs=nnx.Rngs(0),
         )
-        self.bias: nnx.Param | None = nnx.data(None if bias is None else nnx.Param(bias))
+        layer._hold(op, jax.tree.map(jnp.array, layer.matrix), W.pattern.is_dynamic)
+        return layer
 
     @classmethod
     def from_linear(
         cls,
-        linear: nnx.Linear,
+        linear: Dense,
         sparsity: Scalar,
         *,
         block_shape: ShapeLike = (1, 1),
         rewirable: bool = False,
     ) -> Self:
-        """Makes a sparse layer from an `nnx.Linear`, keeping the blocks of largest l2 norm.
+        """Makes a sparse layer from a dense one, keeping the blocks of largest l2 norm.
 
-        The new layer has the same bias, dtypes and precision.
+        The new layer has the same bias, axes, dtypes and precision. Its pattern is part of its
+        state, so a checkpoint of it can be restored into any layer that was pruned as far.
 
         Args:
-          linear: the layer to prune, which is not modified.
+          linear: an `nnx.Linear` or an `nnx.LinearGeneral`, which is not modified. It may be a
+            stack of layers, whose members then get dynamic patterns of their own.
           sparsity: the fraction of the blocks to drop, from 0 to 1.
-          block_shape: the shape of a block, which must divide the kernel's shape. The default
-            prunes single weights.
+          block_shape: the shape of a block. If it does not divide the kernel's shape, `W` is padded
+            with zeros that take no part in the result. The default prunes single weights.
           rewirable: whether to make the pattern dynamic, so that `rewire` can change it.
         """
         op = "SparseLinear.from_linear"
-        if not isinstance(linear, nnx.Linear):
-            raise TypeError(f"{op}: linear must be an nnx.Linear, got {checks.describe(linear)}.")
+        if not isinstance(linear, _dense.DENSE_LAYERS):
+            raise TypeError(
+                f"{op}: linear must be an nnx.Linear or an nnx.LinearGeneral, got "
+                f"{checks.describe(linear)}."
+            )
+        _dense.check_plain(op, "linear", linear)
         sparsity = scalar_checks.as_number(op, "sparsity", sparsity, "in [0, 1]")
-        rewirable = scalar_checks.as_flag(op, "rewirable", rewirable)
-        dense = index_checks.concrete_matrix(op, "the kernel", linear.kernel[...])
-        _, block_shape, grid = index_checks.shapes(op, dense.shape, block_shape)
-        full = Pattern.from_mask(np.ones(grid, bool), block_shape)
-        blocks = values_at(dense, full).reshape(-1, *block_shape)
-        kept = np.asarray(pruning.gates_by_magnitude(from_blocks(blocks, full), sparsity))
-        pattern = Pattern.from_mask(kept.reshape(grid), block_shape)
-        bias = linear.bias
-        return cls(
-            pattern.dynamic() if rewirable else pattern,
-            use_bias=bias is not None,
+        blocks = scalar_checks.as_shape(op, "block_shape", block_shape, minimum=1)
+        stack = _dense.stack_shape(op, "linear", linear)
+        dynamic = scalar_checks.as_flag(op, "rewirable", rewirable) or bool(stack)
+
+        def pruned(kernel: jax.Array) -> CSR | BSR:
+            matrix = _dense.pruned_kernel(op, Features.of(linear), kernel, None, sparsity, blocks)
+            return matrix.dynamic() if dynamic else matrix
+
+        matrix = _dense.map_stack(pruned, stack, linear.kernel.get_value())
+        first = jax.tree.map(lambda leaf: leaf[(0,) * len(stack)], matrix) if stack else matrix
+        layer = cls(
+            first.pattern,
+            use_bias=linear.bias is not None,
             dtype=linear.dtype,
-            param_dtype=dense.dtype,
-            precision=linear.precision,  # type: ignore[arg-type]  # Flax also allows a pair
-            kernel_init=lambda key, pattern, dtype: values_at(dense, pattern),
-            bias_init=lambda *_: jnp.array(bias[...]),  # type: ignore[index]
+            param_dtype=matrix.dtype,
+            precision=_dense.precision_of(linear),
+            kernel_init=lambda *_, dtype: first.values,
             rngs=nnx.Rngs(0),
         )
+        for name in ("in_features", "out_features", "axis", "batch_axis", "preferred_element_type"):
+            if hasattr(linear, name):
+                setattr(layer, name, getattr(linear, name))
+        layer.kernel, layer.bias = linear.kernel, jax.tree.map(jnp.array, linear.bias)
+        layer._hold(op, matrix, dynamic, was_dense=True)
+        return layer
+
+    def _hold(self, op: str, matrix: CSR | BSR, dynamic: bool, was_dense: bool = False) -> None:
+        """Replaces the variables of the weights. The pattern becomes part of the state."""
+        old = vars(self)["kernel"]
+        self.kernel = holding_values(old, matrix, matrix.values, Features.of(self), was_dense)
+        pattern = _dynamic_variable(matrix.pattern) if dynamic else None
+        static = None if dynamic else StaticPatternVariable.of(op, matrix.pattern)
+        self.pattern, self.static_pattern = map(nnx.data, (pattern, static))
+
+    def _set_static_kernel(self, value: Any) -> None:
+        if isinstance(value, SparseMatrix) and value.pattern != self.matrix.pattern:
+            return self._hold("SparseLinear", value, value.pattern.is_dynamic)  # type: ignore[arg-type]
+        return vars(self)["kernel"].set_value(getattr(value, "values", value))
 
     @property
     def matrix(self) -> CSR | BSR:
         """The weight matrix `W`, with its current values and pattern."""
-        pattern = None if self.pattern is None else self.pattern.get_value()
-        return trees.merge(self.kernel.get_value(), pattern)
-
-    def __call__(self, inputs: ArrayLike) -> jax.Array:
-        """Applies the layer to inputs of shape [..., in_features], giving [..., out_features]."""
-        inputs = as_array("SparseLinear", "inputs", inputs)
-        if inputs.shape[-1:] != (self.in_features,):
+        kernel, pattern = vars(self)["kernel"], self.pattern
+        values = kernel.get_value()
+        if isinstance(values, CSR | BSR):  # as in format 1
+            return values
+        if pattern is not None:
+            return as_matrix(values, pattern.get_value())
+        if self.static_pattern is None:
+            return as_matrix(values, kernel.get_metadata("pattern"))
+        matrix = as_matrix(values, self.static_pattern.static_pattern())
+        if not checks.is_traced(is_current := self.static_pattern.is_current()) and not is_current:
             raise ValueError(
-                f"SparseLinear: inputs must be [..., {self.in_features}], got {inputs.shape}."
+                "SparseLinear: the variable static_pattern no longer holds a pattern. Was it "
+                "changed with the parameters, or restored from a damaged file?"
             )
-        y = spmm(inputs, self.matrix, precision=self.precision, dtype=self.dtype)
-        if self.bias is None:
-            return y
-        return y + jnp.expand_dims(self.bias[...], range(y.ndim - 1)).astype(y.dtype)
+        return matrix
 
+    def __call__(self, inputs: ArrayLike, out_sharding: Any = None) -> jax.Array:
+        """Applies the layer to inputs of shape [..., in_features], giving [..., out_features].
 
-def rewire(
-    model: nnx.Module,
-    optimizer: nnx.Optimizer | None,
-    layer: SparseLinear,
-    matrix: SparseMatrix,
-    source: ArrayLike,
-) -> None:
-    """Replaces the weight matrix of a `SparseLinear`, and moves the optimizer's state to match.
+        `out_sharding` is the result's sharding on a mesh with explicit axes, as in `nnx.Linear`.
+        """
+        inputs, features = as_array("SparseLinear", "inputs", inputs), Features.of(self)
+        product = functools.partial(self._product, features)
+        for _ in self.batch_axis:
+            product = jax.vmap(product)
+        y = product(self._flattened(inputs, features), self.matrix)
+        if len(features.outputs) > 1:
+            y = reshaped(y, (*y.shape[:-1], *features.outputs), specs_of(y)[:-1])
+        if self.bias is not None:
+            shared = range(len(self.batch_axis), y.ndim - len(features.outputs))
+            y += jnp.expand_dims(self.bias[...], shared).astype(y.dtype)
+        if self.static_pattern is not None:
+            # Restored inside a trace, the pattern may not be the one that is being compiled.
+            is_current = self.static_pattern.is_current()
+            y = jnp.where(is_current, y, jnp.nan) if checks.is_traced(is_current) else y
+        return y if out_sharding is None else jax.sharding.reshard(y, _as_sharding(out_sharding))
 
-    A slot is a position along the first axis of `matrix.values`. A weight that stays takes its
-    optimizer state to its new slot, and a newly grown weight gets the optimizer's initial state.
-    The layer and the optimizer are changed in place. This works inside `nnx.jit` and `nnx.cond`.
-
-    Args:
-      model: the module that `optimizer` trains.
-      optimizer: the model's optimizer, or None if there is no state to move.
-      layer: a `SparseLinear` in `model` whose pattern is dynamic.
-      matrix: the new weight matrix, which is the first result of calling `pruning.rigl`,
-        `pruning.prune_and_grow` or `pruning.compact` on `layer.matrix`.
-      source: the second result of that call, which gives the old slot of each new slot, or -1.
-    """
-    op = "rewire"
-    if not isinstance(layer, SparseLinear) or layer.pattern is None:
-        raise TypeError(
-            f"{op}: layer must be a SparseLinear on a dynamic pattern. Build it from "
-            "pattern.dynamic(), or with rewirable=True."
+    def _flattened(self, inputs: jax.Array, features: Features) -> jax.Array:
+        """Returns the inputs with the axes that meet the kernel as one, which comes last."""
+        axes = sorted(
+            axis % inputs.ndim for axis in self.axis if -inputs.ndim <= axis < inputs.ndim
         )
-    if not isinstance(optimizer, nnx.Optimizer | None):
-        raise TypeError(
-            f"{op}: optimizer must be an nnx.Optimizer or None, got {checks.describe(optimizer)}."
-        )
-    check_sparse(op, "matrix", matrix)
-    matrix._checked_values(op)
-    old = layer.matrix
-    expected = old.shape, old.values.shape, old.dtype
-    if (matrix.shape, matrix.values.shape, matrix.dtype) != expected:
-        raise ValueError(f"{op}: the layer holds {old!r}, which {matrix!r} cannot replace.")
-    if not any(node is layer for _, node in nnx.iter_graph(model)):
-        raise ValueError(
-            f"{op}: layer is not part of model. Inside jit, take it from the argument."
-        )
-    source = index_checks.as_indices(op, "source", source)
-    if len(source) != (capacity := old.pattern.capacity):
-        raise ValueError(f"{op}: source must have the layer's {capacity} slots, got {len(source)}.")
-    if isinstance(source, np.ndarray):
-        hint = "Pass the source that was returned with this matrix."
-        index_checks.check_range(op, "source", source, capacity, hint, low=-1)
-    if optimizer is not None:
-        _remap_optimizer(model, optimizer, layer.kernel, matrix.values, source)
-    layer.kernel.set_value(matrix.values)
-    layer.pattern.set_value(matrix.pattern.dynamic())
+        if tuple(inputs.shape[axis] for axis in axes) != features.inputs:
+            wanted = f"must be [..., {features.inputs[0]}]"
+            if self.axis != (-1,):
+                wanted = f"must have the sizes {features.inputs} along the axes {self.axis}"
+            raise ValueError(f"SparseLinear: inputs {wanted}, got {inputs.shape}.")
+        kept = inputs.ndim - len(axes)
+        x = jnp.moveaxis(inputs, axes, range(kept, inputs.ndim))
+        shape = *x.shape[:kept], features.matrix_shape[0]
+        return x if len(axes) == 1 else reshaped(x, shape, specs_of(x)[:kept])
+
+    def _product(self, features: Features, x: jax.Array, W: CSR | BSR) -> jax.Array:
+        rows, cols = features.matrix_shape
+        if spare := W.shape[0] - rows:
+            x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, spare)])
+        if self.preferred_element_type is None:
+            y = spmm(x, W, precision=self.precision, dtype=self.dtype)
+        else:
+            rounded = self.dtype or jnp.result_type(x, W.dtype)
+            wide = jnp.promote_types(rounded, self.preferred_element_type)
+            y = spmm(x.astype(rounded), W.astype(rounded), precision=self.precision, dtype=wide)
+            y = y.astype(self.preferred_element_type)
+        return y if W.shape[1] == cols else y[..., :cols]
 
 
-def _remap_optimizer(
-    model: nnx.Module,
-    optimizer: nnx.Optimizer,
-    kernel: nnx.Param,
-    values: jax.Array,
-    source: index_checks.Indices,
-) -> None:
-    trained = nnx.state(model, optimizer.wrt)
-    paths = {path for path, node in nnx.iter_graph(model) if node is kernel}
-    sources = nnx.map_state(lambda path, _: source if path in paths else None, trained)
-    # Use the new values, because some optimizers start their state as a copy of the parameters.
-    params = nnx.map_state(lambda path, own: values if path in paths else own, nnx.as_pure(trained))
-    state = pruning.remap_state(
-        nnx.as_pure(optimizer.opt_state), sources, params, fill=optimizer.tx.init(params)
-    )
-    nnx.update(optimizer.opt_state, nnx.state(state))
+def _block_axes(pattern: Pattern) -> tuple[int, ...]:
+    return () if pattern.block_shape == (1, 1) else pattern.block_shape
+
+
+def _dynamic_variable(pattern: Pattern) -> DynamicPatternVariable:
+    # Copy the pattern, because layers may share one and a step may donate each layer's arrays.
+    return DynamicPatternVariable.holding(jax.tree.map(jnp.array, pattern.dynamic()))
+
+
+def _as_sharding(sharding: Any) -> Any:
+    return jax.P(*sharding) if type(sharding) is tuple else sharding
+
+
+def holding_values(
+    old: nnx.Variable, matrix: CSR | BSR, values: Any, features: Features, was_dense: bool
+) -> Any:
+    """Returns a variable like `old`, on its devices, that holds values for `matrix`."""
+    metadata = old.get_metadata()
+    metadata.pop("pattern", None)
+    value_axes = 1 + len(_block_axes(matrix.pattern))
+    if was_dense:
+        metadata = _kernel_init.for_values(metadata, len(features.shape), value_axes)
+    values = placed(values, old.get_raw_value(), shared_axes=values.ndim - value_axes)
+    kind = nnx.Param if isinstance(old, StaticKernel) else type(old)
+    return kind.from_metadata(values, metadata)

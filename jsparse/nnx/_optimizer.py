@@ -10,6 +10,7 @@ from jsparse import optim
 from jsparse._common import checks
 from jsparse._common.types import PyTree
 from jsparse._formats.row_sparse import RowSparse
+from jsparse.nnx._arguments import as_predicate, check_model
 from jsparse.nnx._embedding import Table
 
 
@@ -55,7 +56,7 @@ class Optimizer(nnx.Optimizer):
         wrt: nnx.filterlib.Filter = nnx.Param,
     ) -> None:
         op = "Optimizer"
-        _check_model(op, model)
+        check_model(op, model)
         if not (hasattr(tx, "init") and hasattr(tx, "update")):
             fix = " One from jsparse.optim goes in tables." * isinstance(tx, optim.Optimizer)
             raise TypeError(f"{op}: tx must be an optax optimizer, got {checks.describe(tx)}.{fix}")
@@ -64,11 +65,7 @@ class Optimizer(nnx.Optimizer):
                 f"{op}: tables must be an optimizer from jsparse.optim, such as "
                 f"jsparse.optim.adagrad(0.1), got {checks.describe(tables)}."
             )
-        try:
-            nnx.filterlib.to_predicate(wrt)
-        except (TypeError, ValueError):
-            got = checks.describe(wrt)
-            raise TypeError(f"{op}: wrt must be a filter, such as nnx.Param, got {got}.") from None
+        as_predicate(op, "wrt", wrt, "nnx.Param")
         super().__init__(model, tx, wrt=nnx.All(wrt, nnx.Not(Table)), graph=True)
         self.tables = nnx.static(tables)
         self._table_filter = nnx.All(wrt, Table)
@@ -91,7 +88,7 @@ class Optimizer(nnx.Optimizer):
           The updates that `tx` gave, which do not include the tables.
         """
         op = "Optimizer.update"
-        _check_model(op, model)
+        check_model(op, model)
         if not isinstance(grads, nnx.State):
             raise TypeError(
                 f"{op}: grads must be an nnx.State, the second result of "
@@ -108,11 +105,6 @@ class Optimizer(nnx.Optimizer):
         nnx.update(model, tables)
         nnx.update(self.table_state, nnx.state(state, graph=True))
         return updates
-
-
-def _check_model(op: str, model: object) -> None:
-    if not isinstance(model, nnx.Pytree):
-        raise TypeError(f"{op}: model must be an nnx.Module, got {checks.describe(model)}.")
 
 
 def _is_variable(node: PyTree) -> bool:

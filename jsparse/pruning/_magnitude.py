@@ -97,7 +97,7 @@ def gates_by_magnitude(
         kept = jnp.minimum(stored, kept_positions(op, A.pattern._grid, sparsity))
     else:
         kept = _kept(stored, jnp.asarray(sparsity, jnp.float32))
-    return _largest(jax.lax.stop_gradient(sizes), live, kept)
+    return largest(jax.lax.stop_gradient(sizes), live, kept)
 
 
 def kept_positions(op: str, grid: Shape, sparsity: Scalar) -> jax.Array:
@@ -136,7 +136,8 @@ def _kept(stored: jax.Array, sparsity: jax.Array) -> jax.Array:
 
 @host.jit(inline=False)
 @automatic
-def _largest(sizes: jax.Array, live: jax.Array, k: jax.Array) -> jax.Array:
+def largest(sizes: jax.Array, live: jax.Array, k: jax.Array) -> jax.Array:
+    """Returns gates that keep the `k` largest of the sizes that are `live`."""
     k = vary_together(k, sizes, live)[0]
     return _select.as_list(_select.top_k_in_list(_select.gather_from(sizes), live, k), len(sizes))
 

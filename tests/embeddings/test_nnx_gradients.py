@@ -207,7 +207,7 @@ class LikeFlaxTest(base.TestCase):
     def test_arguments_and_changes_of_state(self, jit):
         def loss(model, ids, shift, rngs, *, power):
             hidden = model.dropout(model.norm(model.items(ids) + shift["x"]))
-            model.sow(nnx.Intermediate, "hidden", hidden)
+            model.hidden = nnx.Intermediate(hidden)
             return model.score(hidden**power + rngs.normal()), {"hidden": hidden}
 
         def run(transform, bag):

@@ -34,7 +34,10 @@ class DenseBag(nnx.Module):
             )
         count = member.sum(-1, keepdims=True)
         if self.mode == "max":
-            return jnp.where(count > 0, jnp.where(member[..., None], rows, -jnp.inf).max(-2), 0)
+            # The gradient of `max` looks for equal values, which XLA may round differently.
+            rows = jnp.where(member[..., None], rows, -jnp.inf)
+            best = jnp.take_along_axis(rows, rows.argmax(-2, keepdims=True), -2)[..., 0, :]
+            return jnp.where(count > 0, best, 0)
         total = jnp.where(member[..., None], rows, 0).sum(-2)
         return total / jnp.maximum(count, 1) if self.mode == "mean" else total
 
