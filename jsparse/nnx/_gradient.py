@@ -269,19 +269,21 @@ def _computed_after(gradients: list[RowSparse], arrays: Sequence[Any]) -> list[R
 
     XLA copies a table unless its update depends on every read of it. The value of a linear loss, a
     metric and the gradient of learned weights are reads that a gradient does not otherwise need.
-    An optimization barrier alone does not prevent that copy in jax 0.10.
+    XLA drops an optimization barrier before it decides on copies, so this uses a condition that is
+    always false, and that it does not simplify.
     """
 
     def varying(array: jax.Array) -> frozenset[Any]:
         return compat.varying_axes(jax.typeof(array))
 
     @explicit.automatic
-    def is_first_zero(array: jax.Array) -> jax.Array:
-        return array[(0,) * array.ndim] == jnp.zeros((), array.dtype)
+    def has_both_signs(array: jax.Array) -> jax.Array:
+        first = array[(0,) * array.ndim].real.astype(jnp.float32)
+        return (first < 0) & (first > 0)
 
     axes = frozenset.intersection(*(varying(own.values) for own in gradients))
-    never = jax.lax.optimization_barrier(False)
+    never = jnp.array(False)
     for array in arrays:
         if checks.is_traced(array) and is_numeric(array.dtype) and 0 not in array.shape:
-            never &= is_first_zero(array) if varying(array) <= axes else True
+            never |= has_both_signs(array) if varying(array) <= axes else False
     return [own._with_values(jnp.where(never, 0, own.values)) for own in gradients]

@@ -214,8 +214,8 @@ def _scores_of(op: str, path: Path, layer: Layer, scores: Scores | None) -> Any:
 
 def _look_up(scores: Mapping[Any, Any], path: Path) -> Any:
     for key in (path, *(separator.join(map(str, path)) for separator in "./")):
-        if not isinstance(scores, nnx.State) and key in scores:
-            return scores[key]
+        if not isinstance(found := scores.get(key, {}), Mapping):
+            return found
     node: Any = scores
     for part in (*path, "kernel"):
         node = node.get(part) if isinstance(node, Mapping) else node

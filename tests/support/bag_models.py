@@ -44,7 +44,7 @@ class DenseBag(nnx.Module):
 
 def sparse_bag(table, mode, **options):
     def init(key, shape, dtype):
-        return jnp.asarray(table, dtype)
+        return jnp.zeros(shape, dtype) + np.asarray(table, dtype)
 
     return jsparse.nnx.EmbeddingBag(
         *table.shape, mode=mode, embedding_init=init, rngs=nnx.Rngs(0), **options

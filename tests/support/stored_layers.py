@@ -1,7 +1,7 @@
 """A model with each Flax layer, and the checkpoints of it that pin each format.
 
-`python tests/support/stored_layers.py VERSION` writes the files of a new version. It uses only what
-every release has.
+`python tests/support/stored_layers.py VERSION` writes the files of a version. Those of v1 can only
+be written by the first release.
 """
 
 import json
@@ -43,6 +43,20 @@ def model(seed, mask=MASK):
     )
 
 
+def dense_model(seed=0):
+    dense = model(seed)
+    dense["layers"].extend(nnx.Linear(4, 4, rngs=nnx.Rngs(seed + i)) for i in range(2))
+    return dense
+
+
+def pruned_model(seed=0):
+    pruned = dense_model(seed)
+    jsparse.nnx.prune(pruned["layers"][3], 0.5)
+    jsparse.nnx.finalize(pruned["layers"][3])
+    jsparse.nnx.prune(pruned["layers"][4], 0.25, block_shape=(3, 3))
+    return pruned
+
+
 def outputs(model):
     x = model["bag"](IDS) + model["train"](IDS)
     for layer in model["layers"]:
@@ -63,7 +77,7 @@ def dynamic_step(layer, optimizer):
     optimizer.update(layer, nnx.grad(lambda layer: (layer(np.float32(MASK)) ** 2).sum())(layer))
 
 
-def write(path):
+def write_v1(path):
     path.mkdir(parents=True)
     trained = model(0)
     adam = adam_step(trained, ADAM.init(nnx.state(trained, nnx.Param)))
@@ -92,5 +106,15 @@ def write(path):
     (path / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
+def write_v2(path):
+    path.mkdir(parents=True)
+    pruned = pruned_model()
+    jsparse.nnx.save(pruned, path / "model.npz")
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(path / "state", nnx.state(pruned))
+    (path / "module.pickle").write_bytes(pickle.dumps(jax.tree.map(np.asarray, pruned)))
+    (path / "expected.json").write_text(json.dumps(outputs(pruned).tolist()) + "\n")
+
+
 if __name__ == "__main__":
-    write(folder(sys.argv[1]).absolute())
+    {"v1": write_v1, "v2": write_v2}[sys.argv[1]](folder(sys.argv[1]).absolute())

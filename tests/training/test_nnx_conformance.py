@@ -195,7 +195,9 @@ class TrainingTest(base.TestCase):
         keys, tx = jax.random.split(jax.random.key(0), 3), OPTIMIZERS["adam"]
         stack = nnx.vmap(lambda key: build(name, key))(keys)
         members = nnx.List(build(name, key) for key in keys)
-        self.assert_close(nnx.vmap(lambda layer: apply(layer))(stack), np.stack([apply(own) for own in members]))
+        self.assert_close(
+            nnx.vmap(lambda layer: apply(layer))(stack), np.stack([apply(own) for own in members])
+        )
 
         def scanned(stack):
             return nnx.scan(lambda x, layer: apply(layer, x), out_axes=nnx.Carry)(X, stack)
