@@ -41,6 +41,7 @@ _ALL_TABLES = {
     "bsr": bsr.table,
     "complex": complex.table,
     "bags": bags.table,
+    "flax-bags": bags.flax_table,
     "cache": cache.table,
     "tensor-train": tensor_train.table,
     "scaling": sweeps.scaling_table,

@@ -10,8 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from flax import nnx
 
-import jsparse
+import jsparse.nnx
 from benchmarks import harness, report
 from benchmarks.harness import Entrant
 
@@ -122,6 +124,37 @@ def _jsparse_step(problem: Bags, gradient: Callable[..., Any]) -> Entrant:
     def run() -> jax.Array:
         variables[:] = step(*variables, next(batches), offsets, target)
         return variables[0]
+
+    return Entrant(run, problem.stepped(row_wise=True), lambda table: table[problem.touched])
+
+
+def _flax_step(problem: Bags, jit: Callable[..., Any], by_hand: bool = False) -> Entrant:
+    """A step of a Flax layer, which also gives the loss."""
+    table, batches, offsets = _jax_inputs(problem)
+    rngs, target = nnx.Rngs(0), jnp.array(problem.target)
+    layer = jsparse.nnx.EmbeddingBag(*table.shape, embedding_init=lambda *_: table, rngs=rngs)
+    opt = jsparse.optim.adagrad(_RATE, eps=_EPS, row_wise=True)
+
+    def automatic(layer: Any, optimizer: Any, ids: Any, offsets: Any, target: Any) -> Any:
+        loss = jsparse.nnx.value_and_grad(lambda layer: _loss(layer(ids, offsets), target))
+        value, grads = loss(layer)
+        optimizer.update(layer, grads)
+        return layer, optimizer, value
+
+    def written_out(layer: Any, state: Any, ids: Any, offsets: Any, target: Any) -> Any:
+        value, dpooled = jax.value_and_grad(_loss)(layer(ids, offsets), target)
+        gradient = jsparse.RowSparse(ids, dpooled, offsets)
+        rows, state = opt.step(layer.embedding[...], gradient, state)
+        layer.embedding.set_value(rows)
+        return layer, state, value
+
+    step = jit(written_out if by_hand else automatic, donate_argnums=(0, 1))
+    optimizer = jsparse.nnx.Optimizer(layer, optax.identity(), tables=opt)
+    held = [layer, opt.init(table) if by_hand else optimizer]
+
+    def run() -> jax.Array:
+        *held[:], _ = step(*held, next(batches), offsets, target)
+        return held[0].embedding.get_value()
 
     return Entrant(run, problem.stepped(row_wise=True), lambda table: table[problem.touched])
 
@@ -264,6 +297,22 @@ def table() -> None:
     header = ("Workload", "jsparse", "fbgemm", "torch", "Speed-up (target)")
     note = f"{_describe(Bags())} {report.UNCHECKED_NOTE}"
     report.table("Embedding bags", note, header, _rows(Bags()))
+
+
+def _flax_rows(problem: Bags) -> Iterator[list[str]]:
+    for name, jit in {"jax.jit": jax.jit, "nnx.jit": nnx.jit}.items():
+        if harness.selected(name):
+            step = functools.partial(_flax_step, jit=jit)
+            by_hand = functools.partial(step, by_hand=True)
+            times = _race(problem, {"jsparse": step, "jsparse/hand": by_hand})
+            own, peer = times.get("jsparse"), times.get("jsparse/hand")
+            speedup = report.verdict(report.ratio(peer, own), 1, "x")
+            yield [f"`{name}`", *map(report.milliseconds, (own, peer)), speedup]
+
+
+def flax_table() -> None:
+    header = ("Transformation", "Flax step", "Written by hand", "Speed-up (target)")
+    report.table("Embedding bags in Flax", _describe(Bags()), header, _flax_rows(Bags()))
 
 
 def _gpu_rows(problem: Bags) -> Iterator[list[str]]:

@@ -1,6 +1,7 @@
 """A call of every public function, on inputs of any scale."""
 
 import functools
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -133,6 +134,34 @@ def _near(queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
     return (keys <= queries) & (keys > queries - 100)
 
 
+def _pruned(s: Inputs, final: bool = False) -> nnx.Module:
+    model = nnx.Linear(*s.W.shape, rngs=nnx.Rngs(0))
+    layers.prune(model, 0.9)
+    if final:
+        layers.finalize(model)
+    return model
+
+
+def _with_file(function: Callable[[nnx.Module, str], Any]) -> Case:
+    def case(s: Inputs) -> Callable[[], Any]:
+        model, folder = _pruned(s, final=True), tempfile.TemporaryDirectory()
+        layers.save(model, f"{folder.name}/model")
+        return lambda: function(model, f"{folder.name}/model")
+
+    return case
+
+
+def _migrate(s: Inputs) -> Callable[[], Any]:
+    state = nnx.state(_pruned(s, final=True))
+    return functools.partial(layers.migrate, jax.device_get(state), state)
+
+
+def _table_gradient(s: Inputs) -> Callable[[], Any]:
+    layer = layers.EmbeddingBag(5 * s.nodes, DIM, rngs=nnx.Rngs(0))
+    gradient = layers.value_and_grad(lambda layer, ids: (layer(ids) ** 2).sum())
+    return functools.partial(jax.jit(gradient), layer, s.ids)
+
+
 _MATRICES = {
     "CSR": eager(lambda s: CSR(s.data, s.A.pattern)),
     "CSR.from_coo": eager(lambda s: CSR.from_coo(s.rows, s.cols, s.data, s.shape)),
@@ -257,6 +286,13 @@ _PRUNING = {
 _LAYERS = {
     "SparseLinear": _layer(lambda s: layers.SparseLinear(s.W.pattern, rngs=nnx.Rngs(0)), "batch"),
     "SparseLinear.from_linear": _from_linear,
+    "prune": eager(_pruned),
+    "finalize": eager(functools.partial(_pruned, final=True)),
+    "save": _with_file(layers.save),
+    "restore": _with_file(layers.restore),
+    "migrate": _migrate,
+    "value_and_grad": _table_gradient,
+    "hash_ids": eager(lambda s: jsparse.hash_ids(s.rows, s.nodes)),
     "EmbeddingBag": _layer(
         lambda s: layers.EmbeddingBag(5 * s.nodes, DIM, rngs=nnx.Rngs(0)), "ids"
     ),

@@ -56,7 +56,7 @@ def checked(
             op, "ids", ids, index_checks.INT32_MAX + 1, hint, low=-index_checks.INT32_MAX - 1
         )
     if not checks.is_traced(ids, offsets):
-        used = np.atleast_1d(ids)
+        used: Any = np.atleast_1d(ids)
         if offsets is not None:
             used = np.where(np.arange(ids.shape[-1]) < offsets[..., -1:], ids, 0)
         hint = "An id is a row of the table, or -1 for padding."

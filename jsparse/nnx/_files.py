@@ -19,9 +19,14 @@ from flax import nnx
 from jsparse._common import checks, host
 from jsparse._formats import packed
 from jsparse._formats.pattern import Pattern
-from jsparse.nnx import _prune
 from jsparse.nnx._arguments import check_model
 from jsparse.nnx._dense import Features, map_stack
+from jsparse.nnx._layers import (
+    check_replaceable,
+    linear_layers,
+    make_sparse,
+    stack_of,
+)
 from jsparse.nnx._linear import SparseLinear
 from jsparse.nnx._placement import is_key, placed_like
 from jsparse.nnx._variables import as_matrix
@@ -145,7 +150,7 @@ def _read(op: str, path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
 
 
 def _layers(model: nnx.Module) -> dict[str, Any]:
-    return {"/".join(map(str, path)): layer for path, layer in _prune.linear_layers(model)}
+    return {"/".join(map(str, path)): layer for path, layer in linear_layers(model)}
 
 
 def _kernel(layer_name: str) -> str:
@@ -187,13 +192,13 @@ def _restore_layer(
 
     numbers = np.arange(np.prod(stack, dtype=int)).reshape(stack)
     matrix = as_matrix(host.to_device(values), map_stack(member, stack, numbers))
-    found = (*_prune.stack_of(matrix), *entry["features"])
+    found = (*stack_of(matrix), *entry["features"])
     wanted = found[: -len(entry["features"])] + Features.of(layer).shape
     if not isinstance(layer, SparseLinear):
-        _prune.check_replaceable(op, (name,), layer)
+        check_replaceable(op, (name,), layer)
         wanted = np.shape(layer.kernel.get_value())
     if found != wanted:
         raise ValueError(
             f"{op}: {_kernel(name)} was stored for the shape {found}, but needs {wanted}."
         )
-    _prune.make_sparse(op, layer, matrix)
+    make_sparse(op, layer, matrix)

@@ -182,6 +182,7 @@ def _sparse_value_and_grad(
     function: Callable[[Any], tuple[jax.Array, Any]], inputs: dict[int, PyTree]
 ) -> tuple[jax.Array, Any, dict[int, PyTree]]:
     """Returns the value, the other data and the gradients of a pure function of `inputs`."""
+    structure: Any
     leaves, structure = jax.tree.flatten_with_path(inputs, is_leaf=_is_table)
     names = [_name(path) for path, leaf in leaves if _is_table(leaf)]
     boxes = [leaf for _, leaf in leaves if _is_table(leaf)]

@@ -36,8 +36,8 @@ def initial_values(
         result = kernel_init(*arguments, **({"dtype": dtype} if takes_keywords else {}))
     metadata: Mapping[str, Any] = {}
     if isinstance(result, nnx.VariableMetadata):
-        result, metadata = checks.as_array(op, "values", result.raw_value), result.metadata
-        result = result.astype(dtype)
+        metadata = result.metadata
+        result = checks.as_array(op, "values", result.raw_value).astype(dtype)
     return values_at(result, pattern) if is_dense else result, dict(metadata)
 
 

@@ -163,7 +163,8 @@ class SparseLinear(nnx.Module):
         op = "SparseLinear.from_matrix"
         check_sparse(op, "W", W)
         values = W._checked_values(op)
-        if bias is not None and (bias := as_array(op, "bias", bias)).shape != W.shape[1:]:
+        bias = None if bias is None else as_array(op, "bias", bias)
+        if bias is not None and bias.shape != W.shape[1:]:
             raise ValueError(f"{op}: bias must have the shape {W.shape[1:]}, got {bias.shape}.")
         for name, array in (("W", values), ("bias", bias)):
             if array is not None and not jnp.issubdtype(array.dtype, jnp.floating):
@@ -246,7 +247,7 @@ class SparseLinear(nnx.Module):
         self.kernel = holding_values(old, matrix, matrix.values, Features.of(self), was_dense)
         pattern = _dynamic_variable(matrix.pattern) if dynamic else None
         static = None if dynamic else StaticPatternVariable.of(op, matrix.pattern)
-        self.pattern, self.static_pattern = map(nnx.data, (pattern, static))
+        self.pattern, self.static_pattern = nnx.data(pattern), nnx.data(static)
 
     def _set_static_kernel(self, value: Any) -> None:
         if isinstance(value, SparseMatrix) and value.pattern != self.matrix.pattern:
@@ -278,6 +279,11 @@ class SparseLinear(nnx.Module):
         `out_sharding` is the result's sharding on a mesh with explicit axes, as in `nnx.Linear`.
         """
         inputs, features = as_array("SparseLinear", "inputs", inputs), Features.of(self)
+        if not isinstance(out_sharding, jax.P | jax.NamedSharding | None):
+            got = checks.describe(out_sharding)
+            raise TypeError(
+                f"SparseLinear: out_sharding must be a jax.P or a NamedSharding, got {got}."
+            )
         product = functools.partial(self._product, features)
         for _ in self.batch_axis:
             product = jax.vmap(product)
@@ -291,7 +297,7 @@ class SparseLinear(nnx.Module):
             # Restored inside a trace, the pattern may not be the one that is being compiled.
             is_current = self.static_pattern.is_current()
             y = jnp.where(is_current, y, jnp.nan) if checks.is_traced(is_current) else y
-        return y if out_sharding is None else jax.sharding.reshard(y, _as_sharding(out_sharding))
+        return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
 
     def _flattened(self, inputs: jax.Array, features: Features) -> jax.Array:
         """Returns the inputs with the axes that meet the kernel as one, which comes last."""
@@ -329,10 +335,6 @@ def _block_axes(pattern: Pattern) -> tuple[int, ...]:
 def _dynamic_variable(pattern: Pattern) -> DynamicPatternVariable:
     # Copy the pattern, because layers may share one and a step may donate each layer's arrays.
     return DynamicPatternVariable.holding(jax.tree.map(jnp.array, pattern.dynamic()))
-
-
-def _as_sharding(sharding: Any) -> Any:
-    return jax.P(*sharding) if type(sharding) is tuple else sharding
 
 
 def holding_values(

@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax
-import optax
+import optax  # type: ignore[import-untyped]
 from flax import nnx
 
 from jsparse import optim
@@ -116,7 +116,9 @@ def _as_opt_state(leaf: nnx.Variable | jax.Array) -> nnx.OptState:
     if not isinstance(leaf, nnx.Variable):
         return nnx.OptArray(leaf)
     array, metadata = leaf.get_raw_value(), leaf.get_metadata()
-    kept = {name: metadata[name] for name in ("mesh", "sharding_rules") if name in metadata}
+    kept: dict[str, Any] = {
+        name: metadata[name] for name in ("mesh", "sharding_rules") if name in metadata
+    }
     # Row-wise state has only the table's first axis.
     if isinstance(sharding := metadata.get("out_sharding"), jax.NamedSharding):
         kept["out_sharding"] = sharding.update(spec=jax.P(*sharding.spec[: array.ndim]))

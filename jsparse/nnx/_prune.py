@@ -1,36 +1,24 @@
-"""Prunes every linear layer of a model in place, and carries the optimizer's state along."""
+"""Prunes every linear layer of a model in place, and finalizes it."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jsparse import pruning
 from jsparse._common import checks, scalar_checks
-from jsparse._common.types import ArrayLike, Scalar, Shape, ShapeLike
+from jsparse._common.types import Scalar, Shape, ShapeLike
 from jsparse._formats.compressed import BSR, CSR
 from jsparse.nnx import _dense
 from jsparse.nnx._arguments import as_predicate, check_model, check_optimizer
-from jsparse.nnx._dense import Dense, Features, map_stack
-from jsparse.nnx._linear import SparseLinear, holding_values
-
-Path = tuple[str | int, ...]
-Layer = Dense | SparseLinear
-Scores = Callable[[Path, jax.Array], ArrayLike] | Mapping[Any, Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Change:
-    """A layer's new weights. `move` does to an array like its old kernel what was done to that."""
-
-    layer: Layer
-    matrix: CSR | BSR
-    move: Callable[[jax.Array], jax.Array]
+from jsparse.nnx._changes import Change, apply
+from jsparse.nnx._dense import Features, map_stack
+from jsparse.nnx._layers import Layer, Path, check_replaceable, linear_layers, name_of, stack_of
+from jsparse.nnx._linear import SparseLinear
+from jsparse.nnx._scores import Scores, scores_of
 
 
 def prune(
@@ -95,11 +83,11 @@ def prune(
     _check_untied(op, model, chosen)
     changes = [
         (_pruned_further if isinstance(layer, SparseLinear) else _pruned)(
-            op, path, layer, sparsity, blocks, _scores_of(op, path, layer, scores)
+            op, path, layer, sparsity, blocks, scores_of(op, path, layer, scores)
         )
         for path, layer in chosen.items()
     ]
-    _apply(op, model, optimizer, changes)
+    apply(op, model, optimizer, changes)
 
 
 def finalize(model: nnx.Module, *, optimizer: nnx.Optimizer | None = None) -> None:
@@ -127,43 +115,7 @@ def finalize(model: nnx.Module, *, optimizer: nnx.Optimizer | None = None) -> No
             )
         if layer.matrix.pattern._may_have_padding:
             changes.append(_compacted(layer))
-    _apply(op, model, optimizer, changes)
-
-
-def linear_layers(model: nnx.Module) -> Iterator[tuple[Path, Layer]]:
-    """Each layer once, with the first of its paths."""
-    for path, node in nnx.iter_graph(model, graph=True):
-        if isinstance(node, Layer):
-            yield path, node  # type: ignore[misc]
-
-
-def name_of(path: Path) -> str:
-    return f"the layer {'.'.join(map(str, path))}" if path else "the model"
-
-
-def check_replaceable(op: str, path: Path, layer: Dense) -> None:
-    _dense.check_plain(op, name_of(path), layer)
-    own = [kind for kind in type(layer).__mro__ if not kind.__module__.startswith("flax.")]
-    if lost := [name for kind in own for name in vars(kind) if not name.startswith("_")]:
-        raise TypeError(
-            f"{op}: {name_of(path)} is a {type(layer).__name__}, whose `{lost[0]}` a SparseLinear "
-            "would drop. Leave it out with the filter."
-        )
-
-
-def make_sparse(op: str, layer: Any, matrix: CSR | BSR) -> None:
-    """Changes the layer itself, so that all that refers to it, in the model or not, follows."""
-    was_dense = not isinstance(layer, SparseLinear)
-    if was_dense:
-        layer.precision = _dense.precision_of(layer)
-        for name in ("dot_general", "dot_general_cls", "promote_dtype"):
-            vars(layer).pop(name, None)
-        object.__setattr__(layer, "__class__", SparseLinear)
-    layer._hold(op, matrix, matrix.pattern.is_dynamic, was_dense)
-
-
-def stack_of(matrix: CSR | BSR) -> tuple[int, ...]:
-    return matrix.values.shape[: -1 if isinstance(matrix, CSR) else -3]
+    apply(op, model, optimizer, changes)
 
 
 def _is_concrete(leaf: Any) -> bool:
@@ -182,76 +134,30 @@ def _check_untied(op: str, model: nnx.Module, chosen: Mapping[Path, Layer]) -> N
             )
 
 
-def _child(node: Any, key: str | int) -> Any:
+def _child(node: Any, key: Any) -> Any:
     return vars(node)[key] if key in getattr(node, "__dict__", ()) else node[key]
-
-
-def _scores_of(op: str, path: Path, layer: Layer, scores: Scores | None) -> Any:
-    if scores is None:
-        return None
-    features, name = Features.of(layer), f"the scores of {name_of(path)}"
-    if isinstance(layer, SparseLinear):
-        stack = stack_of(layer.matrix)
-    else:
-        stack = _dense.stack_shape(op, name_of(path), layer)
-    if not isinstance(scores, Mapping):
-        found = scores(path, _dense_kernel(layer))
-    elif (found := _look_up(scores, path)) is None:
-        raise ValueError(
-            f"{op}: scores has nothing at the path {path}. Add it, or leave that layer out with "
-            "the filter."
-        )
-    found = checks.as_array(
-        op, name, found.get_value() if isinstance(found, nnx.Variable) else found
-    )
-    if found.shape != stack + features.shape or jnp.iscomplexobj(found):
-        raise ValueError(
-            f"{op}: {name} must be real, with the dense kernel's shape {stack + features.shape}, "
-            f"got {checks.describe(found)}."
-        )
-    return found
-
-
-def _look_up(scores: Mapping[Any, Any], path: Path) -> Any:
-    for key in (path, *(separator.join(map(str, path)) for separator in "./")):
-        if not isinstance(found := scores.get(key, {}), Mapping):
-            return found
-    node: Any = scores
-    for part in (*path, "kernel"):
-        node = node.get(part) if isinstance(node, Mapping) else node
-    return node
-
-
-def _dense_kernel(layer: Layer) -> jax.Array:
-    if not isinstance(layer, SparseLinear):
-        return layer.kernel.get_value()
-    features = Features.of(layer)
-    rows, cols = features.matrix_shape
-    return map_stack(
-        lambda matrix: matrix.to_dense()[:rows, :cols].reshape(features.shape),
-        stack_of(layer.matrix),
-        layer.matrix,
-    )
 
 
 def _pruned(
     op: str, path: Path, layer: Any, sparsity: Scalar, blocks: Shape, scores: Any
-) -> _Change:
+) -> Change:
     features, stack = Features.of(layer), _dense.stack_shape(op, name_of(path), layer)
     matrix = map_stack(
-        lambda *arrays: _dense.pruned_kernel(op, features, *arrays, sparsity, blocks).dynamic(),
+        lambda kernel, own: _dense.pruned_kernel(
+            op, features, kernel, own, sparsity, blocks
+        ).dynamic(),
         stack,
         layer.kernel.get_value(),
         scores,
     )
-    return _Change(
+    return Change(
         layer, matrix, lambda dense: map_stack(features.values_at, stack, dense, matrix.pattern)
     )
 
 
 def _pruned_further(
     op: str, path: Path, layer: Any, sparsity: Scalar, blocks: Shape, scores: Any
-) -> _Change:
+) -> Change:
     features, stack, own = Features.of(layer), stack_of(layer.matrix), layer.matrix.pattern
     if blocks not in ((1, 1), own.block_shape):
         raise ValueError(
@@ -265,10 +171,10 @@ def _pruned_further(
         return pruning.compact(matrix, _dense.largest(op, matrix, sparsity, scores))
 
     matrix, source = map_stack(member, stack, layer.matrix, scores)
-    return _Change(layer, matrix, lambda slots: pruning.remap(slots, source))
+    return Change(layer, matrix, lambda slots: pruning.remap(slots, source))
 
 
-def _compacted(layer: SparseLinear) -> _Change:
+def _compacted(layer: SparseLinear) -> Change:
     stack = stack_of(layer.matrix)
     capacity = max(1, int((np.asarray(layer.matrix.pattern.indices) >= 0).sum(-1).max()))
 
@@ -278,52 +184,4 @@ def _compacted(layer: SparseLinear) -> _Change:
         return matrix.dynamic(capacity) if stack else matrix, padded
 
     matrix, source = map_stack(member, stack, layer.matrix)
-    return _Change(layer, matrix, lambda slots: pruning.remap(slots, source))
-
-
-def _apply(
-    op: str, model: nnx.Module, optimizer: nnx.Optimizer | None, changes: Sequence[_Change]
-) -> None:
-    if optimizer is not None:
-        moved = _moved_state(op, model, optimizer, changes)
-        nnx.update(optimizer.opt_state, moved)
-    for change in changes:
-        make_sparse(op, change.layer, change.matrix)
-
-
-def _moved_state(
-    op: str, model: nnx.Module, optimizer: nnx.Optimizer, changes: Sequence[_Change]
-) -> nnx.State:
-    """Returns the optimizer's state for the changed model."""
-    trained = nnx.state(model, optimizer.wrt, graph=True)
-    params = dict(nnx.to_flat_state(trained))
-    by_kernel = {id(vars(change.layer)["kernel"]): change for change in changes}
-
-    def moved(path: Path, variable: Any) -> Any:
-        # A parameter's state has that parameter's path at the end of its own.
-        owner = next((params[path[i:]] for i in range(len(path)) if path[i:] in params), None)
-        change, array = by_kernel.get(id(owner)), variable.get_value()
-        if change is None or np.shape(array) != np.shape(owner):
-            return variable
-        was_dense, features = not isinstance(change.layer, SparseLinear), Features.of(change.layer)
-        return holding_values(variable, change.matrix, change.move(array), features, was_dense)
-
-    def new_param(_: Path, variable: Any) -> Any:
-        change = by_kernel.get(id(variable))
-        return variable.get_value() if change is None else change.matrix.values
-
-    def shapes(state: Any) -> dict[Any, Any]:
-        leaves = nnx.to_flat_state(nnx.state(nnx.as_pure(state), graph=True))
-        return {path: np.shape(leaf) for path, leaf in leaves}
-
-    state = nnx.map_state(moved, nnx.state(optimizer.opt_state, graph=True))
-    fresh = jax.eval_shape(optimizer.tx.init, nnx.map_state(new_param, trained))
-    wanted = shapes(jax.tree.map(lambda leaf: np.broadcast_to(0, leaf.shape), fresh))
-    if differing := wanted.items() ^ shapes(state).items():
-        where = ".".join(map(str, min(differing, key=str)[0]))
-        raise ValueError(
-            f"{op}: the optimizer's state at {where} cannot follow the weights. Either it depends "
-            "on a kernel's shape, as in Adafactor and Muon, or the optimizer was made for another "
-            "module. Leave the optimizer out, and make a new one afterwards."
-        )
-    return state
+    return Change(layer, matrix, lambda slots: pruning.remap(slots, source))

@@ -77,7 +77,7 @@ class _Converting(nnx.Variable):
 
     @classmethod
     def _unflatten(cls, metadata: Any, children: Any) -> Self:
-        return cls.from_metadata(*children, dict(metadata))
+        return cls.from_metadata(children[0], dict(metadata))
 
 
 def as_matrix(values: Any, pattern: Pattern) -> CSR | BSR:

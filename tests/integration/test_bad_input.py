@@ -7,11 +7,13 @@ value below. That value's type decides what is bad.
 # The tables are arguments, and read best as keywords.
 # ruff: noqa: C408
 
+import contextlib
 import functools
 import importlib
 import inspect
 import itertools
 import re
+import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +59,7 @@ VALID = dict(
     stride=2, density=0.5, sparsity=0.5, scale=1.0, dtype=jnp.float32, precision="highest",
     learning_rate=0.1, counter_halflife=1.0, params=PARAMS, grads=PARAMS, state=STATE,
     deltas=ones(4, 6), pull_ids=IDS, push_ids=IDS, rngs=nnx.Rngs(0), num_embeddings=4, features=6,
+    model=LAYER, path="model.npz",
 )
 PROJECTED = dict(x=ones(3, 4), y=ones(3, 2))
 OWN = {
@@ -117,7 +120,12 @@ OWN = {
     "RedisStore": dict(name="table"),
     "RedisStore.create": dict(name="table", shape=None, exist_ok=True),
     "EmbeddingBag": dict(embedding_init=init_ones, embedding_metadata={}),
-    "SparseLinear.__call__": dict(inputs=ones(3, 4)),
+    "SparseLinear": dict(kernel_metadata={}, bias_metadata={}),
+    "SparseLinear.__call__": dict(inputs=ones(3, 4), out_sharding=None),
+    "SparseLinear.from_matrix": dict(W=A, bias=ones(6)),
+    "prune": dict(model=nnx.clone(LAYER), scores={(): ones(4, 6)}, optimizer=None),
+    "finalize": dict(model=nnx.clone(LAYER), optimizer=None),
+    "value_and_grad": dict(f=np.sum),
     "SparseLinear.from_linear": dict(
         linear=nnx.Linear(4, 6, kernel_init=init_ones, rngs=nnx.Rngs(0))
     ),
@@ -133,15 +141,18 @@ ALLOWED = {
     "create name": "text", "ArrayStore array": "text", "adagrad_update count": "scalar",
     "embedding_bag table": "sparse", "softmax mask": "scalar", "spy A": "pattern",
     "from_mask mask": "scipy", "within": "scipy",
+    "prune filter": "none text sparse", "path": "text", "hash_ids ids": "scalar axes negative huge",
     "patterns": "none", "sources": "none", "data": "none holes",
 }
 # Records, the hooks that Flax, JAX or a cache calls, and what takes any pytree.
 UNCHECKED = {
     "AdagradState", "AdagradUpdate", "AdamState", "SGDState", "CacheStats", "Optimizer",
-    "products_saveable", "split", "pull", "push",
+    "products_saveable", "split", "pull", "push", "migrate",
 }
+# The class shares its name with the one in jsparse.optim, and has tests of its own.
+TESTED_APART = {"Optimizer.update"}
 # The other valid calls are only traced, which compiles nothing.
-EAGER = {"SparseLinear.from_linear", "rewire"}
+EAGER = {"SparseLinear.from_linear", "rewire", "prune", "finalize", "save", "restore"}
 # To these, a list is not an array.
 AS_IS = {"ArrayStore", "RedisStore.create", "sort_edges"}
 # fmt: on
@@ -203,7 +214,8 @@ def public_calls():
                     found[f"{name}.{member}"] = getattr(value, member)
                 elif inspect.isfunction(raw) and len(inspect.signature(raw).parameters) > 1:
                     found[f"{name}.{member}"] = None
-    return {name: call for name, call in found.items() if name.split(".")[-1] not in UNCHECKED}
+    names = [name for name in found if name.split(".")[-1] not in UNCHECKED]
+    return {name: found[name] for name in names if name not in TESTED_APART}
 
 
 CALLS = public_calls()
@@ -267,6 +279,9 @@ class BadInputTest(TestCase):
         if name.startswith("RedisStore"):
             client = self.enterContext(RedisServer()).client
             cache.RedisStore.create(client, "table", DENSE)
+        if name in ("save", "restore"):
+            self.enterContext(contextlib.chdir(self.enterContext(tempfile.TemporaryDirectory())))
+            jsparse.nnx.save(LAYER, VALID["path"])
         function, arguments = valid_call(name, client)
 
         def run(**changed):

@@ -4,6 +4,7 @@ import re
 import tempfile
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 import scipy.sparse
@@ -64,6 +65,23 @@ class ExampleTest(base.TestCase):
         self.assertEqual(float(moved["static"]), 0)
         self.assertGreater(float(moved["RigL"]), 0)
         self.assertIn("Compilations of the step: 1\n", output)
+
+    def test_gpt2_is_pruned_fine_tuned_and_restored(self):
+        try:
+            files = ["config.json", "model.safetensors", "tokenizer.json"]
+            model = huggingface_hub.snapshot_download("distilbert/distilgpt2", allow_patterns=files)
+        except OSError as error:
+            self.skipTest(f"distilbert/distilgpt2 cannot be downloaded: {error}")
+        text = base.ROOT / "LICENSE"
+        flags = "--length=32", "--windows=4", "--batch=2", "--tokens=2", "--timings=1", "--steps=2"
+        flags += f"--model={model}", f"--data={text}", "--sparsities=0.5", "--methods=wanda"
+        output = self.output("examples/prune_gpt2.py", *flags)
+        rows = re.findall(r"^(?:dense|wanda) +\d+% +([\d.]+) +([\d.]+) ", output, re.M)
+        (dense_loss, dense_size), (loss, size) = np.float64(rows)
+        self.assertLess(dense_loss, 4)  # an untrained model has 10.8
+        self.assertBetween(loss, dense_loss, dense_loss + 0.7)
+        # Half of the blocks' 42.5 million weights go, and a bit for each of them is added.
+        self.assertAlmostEqual(dense_size - size, 42.5 * (4 / 2 - 1 / 8), delta=0.2)
 
     def test_benchmarks_print_the_rows_asked_for(self):
         flags = "--workloads=pruned-98,small-world-8", "--entrants=jsparse,scipy", "--repeats=1"

@@ -76,7 +76,8 @@ class SaveTest(FolderTestCase):
             from flax import nnx
             import jsparse.nnx
             from support.pruned_models import Transformer, run
-            print(run(jsparse.nnx.restore(nnx.eval_shape(Transformer), {str(self.path)!r})).tolist())
+            model = jsparse.nnx.restore(nnx.eval_shape(Transformer), {str(self.path)!r})
+            print(run(model).tolist())
         """
         result = base.run_python("-c", program)
         self.assertEqual(result.returncode, 0, result.stderr)

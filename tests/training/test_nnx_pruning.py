@@ -16,7 +16,7 @@ from jsparse.nnx import SparseLinear, finalize, prune
 
 from support import base
 from support.matrices import normal
-from support.pruned_models import X, Transformer, kernels, mask_weights, masks_by, run
+from support.pruned_models import Transformer, X, kernels, mask_weights, masks_by, run
 
 
 def magnitude(path, kernel):
@@ -240,14 +240,14 @@ class FromLinearTest(base.TestCase):
 
     @pytest.mark.slow
     def test_pruning_inside_jit_gives_a_static_pattern_outside(self):
-        def create():
+        def create(sparsity):
             return SparseLinear.from_linear(nnx.Linear(80, 80, rngs=nnx.Rngs(0)), sparsity)
 
         for sparsity in (0.5, 0.995):  # a bitmask, and indices
-            layer, x = nnx.jit(functools.partial(create))(), normal(80)
-            self.assertEqual(layer.matrix.pattern, create().matrix.pattern)
-            self.assert_close(nnx.jit(lambda layer, x: layer(x))(layer, x), create()(x))
-        self.assertRaisesRegex(ValueError, "rewirable=True", nnx.jit(lambda: create()(x)))
+            layer, x = nnx.jit(create, static_argnums=0)(sparsity), normal(80)
+            self.assertEqual(layer.matrix.pattern, create(sparsity).matrix.pattern)
+            self.assert_close(nnx.jit(lambda layer, x: layer(x))(layer, x), create(sparsity)(x))
+        self.assertRaisesRegex(ValueError, "rewirable=True", nnx.jit(lambda: create(0.5)(x)))
 
     def test_a_step_does_not_read_the_pattern_back(self):
         layer = SparseLinear.from_linear(nnx.Linear(8, 8, rngs=nnx.Rngs(0)), 0.5)
