@@ -287,4 +287,11 @@ def _computed_after(gradients: list[RowSparse], arrays: Sequence[Any]) -> list[R
     for array in arrays:
         if checks.is_traced(array) and is_numeric(array.dtype) and 0 not in array.shape:
             never |= has_both_signs(array) if varying(array) <= axes else False
-    return [own._with_values(jnp.where(never, 0, own.values)) for own in gradients]
+
+    def dependent(values: jax.Array) -> jax.Array:
+        if values.size == 0 or any(explicit.specs_of(values)):
+            return jnp.where(never, 0, values)
+        first = (0,) * values.ndim  # one element is enough, and saves a pass over the rest
+        return values.at[first].set(jnp.where(never, 0, values[first]))
+
+    return [own._with_values(dependent(own.values)) for own in gradients]
