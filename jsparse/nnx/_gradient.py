@@ -23,11 +23,11 @@ _OP = "value_and_grad"
 
 
 def value_and_grad(
-    f: Callable[..., Any] | None = None,
+    f: Callable[..., PyTree] | None = None,
     *,
     argnums: int | nnx.DiffState | Sequence[int | nnx.DiffState] = 0,
     has_aux: bool = False,
-) -> Callable[..., Any]:
+) -> Callable[..., PyTree]:
     """Like `nnx.value_and_grad`, but the gradient of each `Table` is a `RowSparse`.
 
     `f` may look up a table any number of times, also inside `vmap`, `scan`, `cond`, `remat` and

@@ -99,8 +99,8 @@ class SparseLinear(nnx.Module):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         precision: PrecisionLike = None,
-        kernel_init: Callable[..., Any] = init.variance_scaling,
-        bias_init: Callable[..., Any] = nnx.initializers.zeros,
+        kernel_init: Callable[..., ArrayLike] = init.variance_scaling,
+        bias_init: Callable[..., ArrayLike] = nnx.initializers.zeros,
         rngs: nnx.Rngs,
         kernel_metadata: Mapping[str, object] | None = None,
         bias_metadata: Mapping[str, object] | None = None,
@@ -273,7 +273,9 @@ class SparseLinear(nnx.Module):
             )
         return matrix
 
-    def __call__(self, inputs: ArrayLike, out_sharding: Any = None) -> jax.Array:
+    def __call__(
+        self, inputs: ArrayLike, out_sharding: jax.P | jax.NamedSharding | None = None
+    ) -> jax.Array:
         """Applies the layer to inputs of shape [..., in_features], giving [..., out_features].
 
         `out_sharding` is the result's sharding on a mesh with explicit axes, as in `nnx.Linear`.

@@ -74,7 +74,13 @@ class Optimizer(nnx.Optimizer):
         self.table_state = nnx.data(state)
 
     def update(
-        self, model: nnx.Module, grads: nnx.State, /, *, key: jax.Array | None = None, **kwargs: Any
+        self,
+        model: nnx.Module,
+        grads: nnx.State,
+        /,
+        *,
+        key: jax.Array | None = None,
+        **kwargs: object,
     ) -> optax.Updates:
         """Takes one step, which changes the model and the optimizer in place.
 

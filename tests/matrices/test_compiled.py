@@ -36,7 +36,9 @@ def compiled(function, *arguments):
 
 def calls(program):
     return sorted(
-        re.findall(r'custom_call_target="jsparse_(?:planned_)?([a-z]+)', program.as_text())
+        re.findall(
+            r'custom_call_target="jsparse_(?:planned_|transposed_)?([a-z]+)', program.as_text()
+        )
     )
 
 
