@@ -21,15 +21,10 @@ from jsparse._formats import packed
 from jsparse._formats.pattern import Pattern
 from jsparse.nnx._arguments import check_model
 from jsparse.nnx._dense import Features, map_stack
-from jsparse.nnx._layers import (
-    check_replaceable,
-    linear_layers,
-    make_sparse,
-    stack_of,
-)
+from jsparse.nnx._layers import check_replaceable, linear_layers, make_sparse
 from jsparse.nnx._linear import SparseLinear
-from jsparse.nnx._placement import is_key, placed_like
-from jsparse.nnx._variables import as_matrix
+from jsparse.nnx._placement import is_key, placed, placed_like
+from jsparse.nnx._variables import StaticKernel, as_matrix, stack_of
 
 _Model = TypeVar("_Model", bound=nnx.Module)
 _FORMAT = 2
@@ -201,4 +196,8 @@ def _restore_layer(
         raise ValueError(
             f"{op}: {_kernel(name)} was stored for the shape {found}, but needs {wanted}."
         )
-    make_sparse(op, layer, matrix)
+    kernel = vars(layer)["kernel"]
+    if isinstance(kernel, StaticKernel) and kernel.get_metadata("pattern") == matrix.pattern:
+        kernel.set_value(placed(matrix.values, kernel.get_value()))
+    else:
+        make_sparse(op, layer, matrix)

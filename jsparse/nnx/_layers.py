@@ -44,7 +44,3 @@ def make_sparse(op: str, layer: Any, matrix: CSR | BSR) -> None:
             vars(layer).pop(name, None)
         object.__setattr__(layer, "__class__", SparseLinear)
     layer._hold(op, matrix, matrix.pattern.is_dynamic, was_dense)
-
-
-def stack_of(matrix: CSR | BSR) -> tuple[int, ...]:
-    return matrix.values.shape[: -1 if isinstance(matrix, CSR) else -3]

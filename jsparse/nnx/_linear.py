@@ -29,16 +29,17 @@ from jsparse.nnx._variables import (
     StaticKernel,
     StaticPatternVariable,
     as_matrix,
+    stack_of,
 )
 from jsparse.nnx._views import ParamView, PatternView, viewed
 
 
 def _kernel_view(layer: "SparseLinear", stored: nnx.Variable) -> nnx.Variable:
-    if isinstance(stored, StaticKernel):
-        return ParamView.of(stored, lambda: layer.matrix, stored.set_value)
-    if layer.static_pattern is not None:
-        return ParamView.of(stored, lambda: layer.matrix, layer._set_static_kernel)
-    return stored
+    is_given = isinstance(stored, StaticKernel)
+    if not is_given and layer.static_pattern is None:
+        return stored
+    write = stored.set_value if is_given else layer._set_static_kernel
+    return ParamView.of(stored, lambda: layer.matrix, write, static_pattern=layer.static_pattern)
 
 
 def _pattern_view(layer: "SparseLinear", stored: nnx.Variable | None) -> nnx.Variable | None:
@@ -237,17 +238,26 @@ class SparseLinear(nnx.Module):
         for name in ("in_features", "out_features", "axis", "batch_axis", "preferred_element_type"):
             if hasattr(linear, name):
                 setattr(layer, name, getattr(linear, name))
-        layer.kernel, layer.bias = linear.kernel, jax.tree.map(jnp.array, linear.bias)
+        layer.kernel = jax.tree.map(lambda array: array, linear.kernel)
+        layer.bias = jax.tree.map(jnp.array, linear.bias)
         layer._hold(op, matrix, dynamic, was_dense=True)
         return layer
 
     def _hold(self, op: str, matrix: CSR | BSR, dynamic: bool, was_dense: bool = False) -> None:
-        """Replaces the variables of the weights. The pattern becomes part of the state."""
-        old = vars(self)["kernel"]
-        self.kernel = holding_values(old, matrix, matrix.values, Features.of(self), was_dense)
-        pattern = _dynamic_variable(matrix.pattern) if dynamic else None
+        """Replaces the weights, and makes the pattern part of the state.
+
+        The variables stay the same objects where they can, since views and caches share them.
+        """
+        kernel, pattern = vars(self)["kernel"], vars(self).get("pattern")
+        new = holding_values(kernel, matrix, matrix.values, Features.of(self), was_dense)
+        object.__setattr__(kernel, "__class__", type(new))
+        kernel.update_from_state(new)
+        if dynamic and pattern is not None:
+            return pattern.update_from_state(_dynamic_variable(matrix.pattern))
+        self.pattern = nnx.data(_dynamic_variable(matrix.pattern) if dynamic else None)
         static = None if dynamic else StaticPatternVariable.of(op, matrix.pattern)
-        self.pattern, self.static_pattern = nnx.data(pattern), nnx.data(static)
+        self.static_pattern = nnx.data(static)
+        return None
 
     def _set_static_kernel(self, value: Any) -> None:
         if isinstance(value, SparseMatrix) and value.pattern != self.matrix.pattern:
@@ -266,6 +276,11 @@ class SparseLinear(nnx.Module):
         if self.static_pattern is None:
             return as_matrix(values, kernel.get_metadata("pattern"))
         matrix = as_matrix(values, self.static_pattern.static_pattern())
+        if kernel.get_metadata("pattern", matrix.pattern) != matrix.pattern:
+            raise ValueError(
+                "SparseLinear: the kernel was updated from a layer on another pattern. To copy a "
+                "layer's weights, use layer.kernel.set_value(other.matrix)."
+            )
         if not checks.is_traced(is_current := self.static_pattern.is_current()) and not is_current:
             raise ValueError(
                 "SparseLinear: the variable static_pattern no longer holds a pattern. Was it "
@@ -289,7 +304,13 @@ class SparseLinear(nnx.Module):
         product = functools.partial(self._product, features)
         for _ in self.batch_axis:
             product = jax.vmap(product)
-        y = product(self._flattened(inputs, features), self.matrix)
+        W = self.matrix
+        if np.ndim(W.pattern.indices) > max(len(stack_of(W)), len(self.batch_axis)) + 1:
+            raise ValueError(
+                "SparseLinear: the layer has one member's values, but the patterns of a whole "
+                "stack. Map or scan over jsparse.nnx.PatternVariable as well as nnx.Param."
+            )
+        y = product(self._flattened(inputs, features), W)
         if len(features.outputs) > 1:
             y = reshaped(y, (*y.shape[:-1], *features.outputs), specs_of(y)[:-1])
         if self.bias is not None:

@@ -16,9 +16,10 @@ from jsparse.nnx import _dense
 from jsparse.nnx._arguments import as_predicate, check_model, check_optimizer
 from jsparse.nnx._changes import Change, apply
 from jsparse.nnx._dense import Features, map_stack
-from jsparse.nnx._layers import Layer, Path, check_replaceable, linear_layers, name_of, stack_of
+from jsparse.nnx._layers import Layer, Path, check_replaceable, linear_layers, name_of
 from jsparse.nnx._linear import SparseLinear
 from jsparse.nnx._scores import Scores, scores_of
+from jsparse.nnx._variables import stack_of
 
 
 def prune(
@@ -49,7 +50,8 @@ def prune(
         sums are kept, and by default those with the largest l2 norms. It is a function of
         `(path, dense kernel)`, or a mapping from the layers' paths, or a tree like the dense
         model's state.
-      optimizer: the model's optimizer. Each weight that stays keeps its state.
+      optimizer: the model's optimizer. Each weight that stays keeps its state. The weights move to
+        other slots, so an optimizer that is not passed must not be used again.
 
     Example:
       >>> from flax import nnx
@@ -75,12 +77,14 @@ def prune(
     if not chosen:
         raise ValueError(
             f"{op}: the filter selects no Linear, LinearGeneral or SparseLinear in the model. It "
-            "is given each layer and its path, not the layer's variables."
+            "is given each layer and its path, not the layer's variables. A layer that has been "
+            "pruned is a SparseLinear, so a schedule should filter by path."
         )
     for path, layer in chosen.items():
         if not isinstance(layer, SparseLinear):
             check_replaceable(op, path, layer)
     _check_untied(op, model, chosen)
+    _check_not_normalized(op, model, chosen)
     changes = [
         (_pruned_further if isinstance(layer, SparseLinear) else _pruned)(
             op, path, layer, sparsity, blocks, scores_of(op, path, layer, scores)
@@ -104,7 +108,7 @@ def finalize(model: nnx.Module, *, optimizer: nnx.Optimizer | None = None) -> No
     op = "finalize"
     check_model(op, model)
     check_optimizer(op, optimizer)
-    changes = []
+    padded = {}
     for path, layer in linear_layers(model):
         if not isinstance(layer, SparseLinear):
             continue
@@ -114,7 +118,9 @@ def finalize(model: nnx.Module, *, optimizer: nnx.Optimizer | None = None) -> No
                 "cannot be counted. Finalize a model that has its arrays, outside jit."
             )
         if layer.matrix.pattern._may_have_padding:
-            changes.append(_compacted(layer))
+            padded[path] = layer
+    _check_untied(op, model, padded)
+    changes = list(map(_compacted, padded.values()))
     apply(op, model, optimizer, changes)
 
 
@@ -129,9 +135,19 @@ def _check_untied(op: str, model: nnx.Module, chosen: Mapping[Path, Layer]) -> N
         if id(variable) in kernels:
             raise ValueError(
                 f"{op}: the kernel of {name_of(kernels[id(variable)])} is shared, as {first} and "
-                f"{others[0]}, and pruning would untie it. Leave it out with the filter, or share "
-                "the whole layer."
+                f"{others[0]}, and this would untie it. Share the whole layer, or do not prune "
+                "it."
             )
+
+
+def _check_not_normalized(op: str, model: nnx.Module, chosen: Mapping[Path, Layer]) -> None:
+    for outer, node in nnx.iter_graph(model, graph=True):
+        if isinstance(node, nnx.SpectralNorm | nnx.WeightNorm):
+            for path in (path for path in chosen if path[: len(outer)] == outer):
+                raise TypeError(
+                    f"{op}: {name_of(path)} is inside a {type(node).__name__}, which needs a dense "
+                    "kernel. Leave it out with the filter."
+                )
 
 
 def _child(node: Any, key: Any) -> Any:

@@ -11,8 +11,9 @@ from jsparse._common import checks
 from jsparse._common.types import ArrayLike
 from jsparse.nnx import _dense
 from jsparse.nnx._dense import Features, map_stack
-from jsparse.nnx._layers import Layer, Path, name_of, stack_of
+from jsparse.nnx._layers import Layer, Path, name_of
 from jsparse.nnx._linear import SparseLinear
+from jsparse.nnx._variables import stack_of
 
 Scores = Callable[[Path, jax.Array], ArrayLike] | Mapping[Any, Any]
 

@@ -85,6 +85,10 @@ def as_matrix(values: Any, pattern: Pattern) -> CSR | BSR:
     return (CSR if pattern.block_shape == (1, 1) else BSR)._unchecked(values, pattern)
 
 
+def stack_of(matrix: CSR | BSR) -> tuple[int, ...]:
+    return matrix.values.shape[: -1 if isinstance(matrix, CSR) else -3]
+
+
 class _EqualToParam(type(nnx.Param)):  # type: ignore[misc]
     """Flax's bridge to Linen puts a variable among the "params" only if its type == Param."""
 
@@ -137,6 +141,10 @@ class DynamicPatternVariable(_Converting, PatternVariable):
     @property
     def dtype(self) -> np.dtype:
         return self.get_raw_value().indices.dtype
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in jax.tree.leaves(self.get_raw_value()))
 
     def get_value(self, **index: Any) -> Any:
         first, *_ = parts = jax.tree.leaves(self.get_raw_value()) or [None]

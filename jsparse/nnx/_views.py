@@ -14,19 +14,23 @@ class _View(nnx.Variable):
     Flax's own methods work on it, because they all go through the slot that is a property here.
     """
 
-    __slots__ = ("_read", "_write", "stored")
+    __slots__ = ("_read", "_write", "companions", "stored")
     _read: Callable[[], Any]
     _write: Callable[[Any], None]
     stored: Any
+    companions: dict[str, Any]  # the attributes that go with it into another layer
     _plain_type: type[nnx.Variable]
 
     @classmethod
-    def of(cls, stored: Any, read: Callable[[], Any], write: Callable[[Any], None]) -> Self:
+    def of(
+        cls, stored: Any, read: Callable[[], Any], write: Callable[[Any], None], **companions: Any
+    ) -> Self:
         view, model = object.__new__(cls), stored
         if not isinstance(model, nnx.Variable):
             model = nnx.Variable(None)
         shared = {name: getattr(model, name) for name in ("_trace_state", "_var_metadata")}
-        for name, value in {**shared, "_read": read, "_write": write, "stored": stored}.items():
+        own = {"_read": read, "_write": write, "stored": stored, "companions": companions}
+        for name, value in (shared | own).items():
             object.__setattr__(view, name, value)
         return view
 
@@ -55,8 +59,8 @@ class _View(nnx.Variable):
     def var_type(self) -> NoReturn:
         # Flax asks this of each variable in a model, where a view would be trained a second time.
         raise TypeError(
-            "A jsparse layer's kernel, pattern or embedding cannot be part of another kind of "
-            "module. To tie weights, give that module the layer itself, and read layer.matrix."
+            "A jsparse layer's kernel, pattern or embedding cannot be used apart from its layer. "
+            "To tie weights, or to pass them to a transformation, give the layer or layer.matrix."
         )
 
 
@@ -81,5 +85,8 @@ def viewed(name: str, view: Callable[[Any, Any], Any]) -> Any:
 
     def set(layer: nnx.Module, value: Any) -> None:
         vars(layer)[name] = value.stored if isinstance(value, _View) else value
+        for other, own in value.companions.items() if isinstance(value, _View) else ():
+            if own is not getattr(layer, other):
+                setattr(layer, other, nnx.data(own))
 
     return property(get, set)

@@ -1,5 +1,6 @@
 """Saved Flax models, and the programs and checkpoints of the released layers."""
 
+import itertools
 import json
 import pickle
 import tempfile
@@ -280,3 +281,29 @@ class ReleasedProgramTest(base.TestCase):
         self.assertLen(jax.tree.leaves(nnx.state((first, second))), 2 * count - 3)
         foreign = nnx.Dict(layer=first["layers"][0], kernel=first["layers"][0].kernel)
         self.assertRaisesRegex(TypeError, "To tie weights", nnx.state, foreign)
+
+    def test_a_kernel_takes_its_pattern_along(self):
+        def layers():
+            dense = (nnx.Linear(4, 4, use_bias=False, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+            given = SparseLinear(jsparse.Pattern.from_mask(MASK), use_bias=False, rngs=nnx.Rngs(0))
+            return [*(SparseLinear.from_linear(own, 9 / 16) for own in dense), given]
+
+        for to, source in itertools.permutations(range(3), 2):
+            own = layers()
+            own[to].kernel = own[source].kernel
+            self.assertEqual(own[to].matrix, own[source].matrix)
+        pruned, _, given = layers()
+        nnx.update(pruned, nnx.state(given))
+        self.assertRaisesRegex(ValueError, "another pattern", pruned, normal(4))
+
+    def test_restoring_keeps_ties_and_given_patterns(self):
+        def build(seed):
+            first, second = (stored_layers.model(seed)["layers"][0] for _ in range(2))
+            second.kernel = first.kernel
+            return nnx.Sequential(first, second)
+
+        path = Path(self.enterContext(tempfile.TemporaryDirectory()), "model")
+        save(model := build(0), path)
+        restored = restore(build(1), path)
+        self.assertEqual(nnx.graphdef(restored), nnx.graphdef(model))
+        self.assert_close(restored, model, 0)

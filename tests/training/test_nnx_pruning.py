@@ -117,6 +117,33 @@ class PruneTest(base.TestCase):
             jitted(model, sparsity)
         self.assert_close(run(model), run(dense), 1e-5)
 
+    @pytest.mark.slow
+    def test_a_later_prune_reaches_caches_and_works_in_cond(self):
+        def trained(cached):
+            model = Transformer()
+            optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
+            prune(model, 0.5, optimizer=optimizer)
+            step = (nnx.cached_partial if cached else functools.partial)(
+                nnx.jit(train_step), model, optimizer
+            )
+            step()
+            if cached:
+                prune(model, 0.75, optimizer=optimizer)
+            else:
+                branches = lambda m, o: prune(m, 0.75, optimizer=o), lambda m, o: None
+                nnx.jit(lambda flag, *run: nnx.cond(flag, *branches, *run))(True, model, optimizer)
+            step()
+            return run(model)
+
+        self.assert_close(trained(True), trained(False), 1e-5)
+
+    def test_a_stack_that_is_mapped_without_its_patterns(self):
+        prune(stack := Transformer().stack, 0.5)
+        mapped = nnx.vmap(
+            lambda layer: layer(X), in_axes=(nnx.StateAxes({nnx.Param: 0, ...: None}),)
+        )
+        self.assertRaisesRegex(ValueError, "PatternVariable as well", mapped, stack)
+
     def test_a_static_layer_is_pruned_further(self):
         layer = SparseLinear(jsparse.Pattern.from_mask(np.ones((2, 3))), rngs=nnx.Rngs(0))
         layer.kernel[...] = jnp.array([1.0, -6, 2, 5, -3, 4])
@@ -165,6 +192,11 @@ class PruneTest(base.TestCase):
             ("whose `describe`", with_last(Described(4, 4, rngs=rngs)), {}),
             ("own dot_general", with_last(nnx.Linear(4, 4, dot_general=print, rngs=rngs)), {}),
             ("would untie", tied, {}),
+            (
+                "inside a SpectralNorm",
+                with_last(nnx.SpectralNorm(nnx.Linear(4, 4, rngs=rngs), rngs=rngs)),
+                {},
+            ),
             ("selects no", plain, {"filter": nnx.Param}),
             ("nothing at the path", plain, {"scores": {"layers.0": np.ones((4, 4))}}),
             (r"kernel's shape \(4, 4\)", plain, {"scores": lambda *_: np.ones(16)}),
