@@ -9,6 +9,11 @@ from jsparse._formats.tensor_train import TTEmbedding
 from jsparse._formats.trees import merge, split
 from jsparse._interop import disabled_export_checks, products_saveable
 from jsparse._native.backends import backend
+from jsparse._ops.algebra.aggregate import aggregate
+from jsparse._ops.algebra.constructors import block_diag, diags, eye, kron, tril, triu
+from jsparse._ops.algebra.indexing import take
+from jsparse._ops.algebra.products import spgemm
+from jsparse._ops.algebra.sums import add
 from jsparse._ops.assemble import concatenate, split_matrix, values_at
 from jsparse._ops.attention import attention
 from jsparse._ops.edges import outer_sum, sort_edges
@@ -32,16 +37,22 @@ __all__ = [
     "SparseMatrix",
     "SparseProjection",
     "TTEmbedding",
+    "add",
+    "aggregate",
     "attention",
     "backend",
+    "block_diag",
     "cache",
     "concatenate",
+    "diags",
     "disabled_export_checks",
     "embedding_bag",
+    "eye",
     "gate",
     "gather_rows",
     "hash_ids",
     "init",
+    "kron",
     "l2_normalize",
     "layouts",
     "merge",
@@ -53,9 +64,13 @@ __all__ = [
     "sddmm",
     "softmax",
     "sort_edges",
+    "spgemm",
     "split",
     "split_matrix",
     "spmm",
     "spy",
+    "take",
+    "tril",
+    "triu",
     "values_at",
 ]

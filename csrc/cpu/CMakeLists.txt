@@ -24,6 +24,7 @@ set(kernels
   attention/attention_gradient.cc
   reductions/argmax_scatter_add.cc
   reductions/row_max.cc
+  spgemm/spgemm.cc
   tables/update_rows.cc
   common/panel.cc
   common/scratch.cc)

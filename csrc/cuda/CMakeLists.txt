@@ -7,6 +7,7 @@ set(kernels
   reductions/argmax_scatter_add.cu
   reductions/row_max.cu
   sddmm/sddmm.cu
+  spgemm/spgemm.cu
   spmm/csr_tiled.cu
   spmm/spmm.cu
   tables/bag_sum.cu

@@ -2,15 +2,18 @@
 
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
 from jsparse._common import checks, host, index_checks
 from jsparse._common.types import ArrayLike, SciPySparse, Shape, ShapeLike
-from jsparse._formats import canonical, slot_values
+from jsparse._formats import canonical, orders, slot_values
 from jsparse._formats import pattern as patterns
+from jsparse._formats.capacity import as_capacity, fitted_rows, guarded, resized
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.pattern import Pattern
+from jsparse._primitives.sorting.counting_sort import counting_sort
 from jsparse._sharding.explicit import replicated
 
 if TYPE_CHECKING:
@@ -45,34 +48,47 @@ class CSR(SparseMatrix):
 
     @classmethod
     def from_coo(
-        cls, rows: ArrayLike, cols: ArrayLike, values: ArrayLike, shape: ShapeLike
+        cls,
+        rows: ArrayLike,
+        cols: ArrayLike,
+        values: ArrayLike,
+        shape: ShapeLike,
+        *,
+        capacity: int | None = None,
     ) -> Self:
         """Builds a matrix from the row, the column and the value of each entry, in any order.
 
         The entries are sorted by row and then by column. Entries at the same position stay
         separate, and add up in products. An entry at (-1, -1) is padding. If `rows` or `cols` is
-        traced, the pattern is dynamic, and any entry that is out of range is padding too.
+        traced, the pattern is dynamic, and any entry that is out of range is padding too. With a
+        `capacity`, the pattern is dynamic and has that many slots.
         """
-        return _from_coo(cls, "CSR.from_coo", rows, cols, values, shape, ndim=1)
+        op = "CSR.from_coo"
+        return _from_coo(cls, op, rows, cols, values, shape, as_capacity(op, capacity), ndim=1)
 
     @classmethod
-    def from_dense(cls, matrix: ArrayLike) -> Self:
-        """Builds a matrix from the non-zeros of a dense matrix, which must not be traced."""
-        pattern, blocks = _nonzero_blocks("CSR.from_dense", matrix, (1, 1))
+    def from_dense(cls, matrix: ArrayLike, *, capacity: int | None = None) -> Self:
+        """Builds a matrix from the non-zeros of a dense matrix.
+
+        With a `capacity`, the pattern is dynamic, and the dense matrix may be traced.
+        """
+        pattern, blocks = _nonzero_blocks("CSR.from_dense", matrix, (1, 1), capacity)
         return cls(blocks.reshape(-1), pattern)
 
     @classmethod
-    def from_scipy(cls, matrix: SciPySparse) -> Self:
+    def from_scipy(cls, matrix: SciPySparse, *, capacity: int | None = None) -> Self:
         """Converts any SciPy sparse array or matrix, keeping duplicates and stored zeros.
 
-        The entries of a SciPy CSR keep their order, so `values` lines up with SciPy's `data`.
+        The entries of a SciPy CSR keep their order, so `values` lines up with SciPy's `data`. With
+        a `capacity`, the pattern is dynamic and has that many slots.
         """
         op = "CSR.from_scipy"
         index_checks.check_scipy(op, matrix)
+        capacity = as_capacity(op, capacity)
         if matrix.format == "csr":
-            return _from_compressed(cls, op, matrix, (1, 1))
+            return _from_compressed(cls, op, matrix, (1, 1), capacity)
         coo = canonical.convertible(op, matrix).tocoo()
-        return _from_coo(cls, op, coo.row, coo.col, coo.data, coo.shape, ndim=1)
+        return _from_coo(cls, op, coo.row, coo.col, coo.data, coo.shape, capacity, ndim=1)
 
     @classmethod
     def from_jax_sparse(cls, matrix: "sparse.BCOO | sparse.BCSR") -> Self:
@@ -96,7 +112,7 @@ class CSR(SparseMatrix):
         indices = xp.where(indices < 0, indices + shape[None], indices)
         inside = ((indices >= 0) & (indices < shape[None])).all(axis=1, keepdims=True)
         rows, cols = xp.where(inside, indices, -1).T
-        return _from_coo(cls, op, rows, cols, matrix.data, matrix.shape, ndim=1)
+        return _from_coo(cls, op, rows, cols, matrix.data, matrix.shape, None, ndim=1)
 
     def to_scipy(self) -> scipy.sparse.csr_array:
         """Returns a copy as a SciPy `csr_array`. Half-precision values become float32."""
@@ -129,23 +145,39 @@ class BSR(SparseMatrix):
 
     @classmethod
     def from_coo(
-        cls, block_rows: ArrayLike, block_cols: ArrayLike, blocks: ArrayLike, shape: ShapeLike
+        cls,
+        block_rows: ArrayLike,
+        block_cols: ArrayLike,
+        blocks: ArrayLike,
+        shape: ShapeLike,
+        *,
+        capacity: int | None = None,
     ) -> Self:
         """Builds a matrix from blocks and their positions, as `CSR.from_coo` does from numbers.
 
         `blocks` is [entries, *block_shape]. The positions count blocks, and `shape` counts
         elements.
         """
-        return _from_coo(cls, "BSR.from_coo", block_rows, block_cols, blocks, shape, ndim=3)
+        op = "BSR.from_coo"
+        capacity = as_capacity(op, capacity)
+        return _from_coo(cls, op, block_rows, block_cols, blocks, shape, capacity, ndim=3)
 
     @classmethod
-    def from_dense(cls, matrix: ArrayLike, block_shape: ShapeLike) -> Self:
-        """Builds a matrix from the non-zero blocks of a dense matrix, which must not be traced."""
-        pattern, blocks = _nonzero_blocks("BSR.from_dense", matrix, block_shape)
+    def from_dense(
+        cls, matrix: ArrayLike, block_shape: ShapeLike, *, capacity: int | None = None
+    ) -> Self:
+        """Builds a matrix from the non-zero blocks of a dense one, as `CSR.from_dense` does."""
+        pattern, blocks = _nonzero_blocks("BSR.from_dense", matrix, block_shape, capacity)
         return cls(blocks, pattern)
 
     @classmethod
-    def from_scipy(cls, matrix: SciPySparse, block_shape: ShapeLike | None = None) -> Self:
+    def from_scipy(
+        cls,
+        matrix: SciPySparse,
+        block_shape: ShapeLike | None = None,
+        *,
+        capacity: int | None = None,
+    ) -> Self:
         """Converts a SciPy BSR as it is, or any SciPy sparse matrix to the given `block_shape`."""
         op = "BSR.from_scipy"
         index_checks.check_scipy(op, matrix)
@@ -157,7 +189,7 @@ class BSR(SparseMatrix):
                 f"{op}: a {type(matrix).__name__} has no blocks. Pass block_shape, or use "
                 "CSR.from_scipy."
             )
-        return _from_compressed(cls, op, matrix, matrix.blocksize)
+        return _from_compressed(cls, op, matrix, matrix.blocksize, as_capacity(op, capacity))
 
     def to_scipy(self) -> scipy.sparse.bsr_array:
         """Returns a copy as a SciPy `bsr_array`. Half-precision values become float32."""
@@ -173,25 +205,76 @@ def from_blocks(blocks: Any, pattern: Pattern) -> CSR | BSR:
     return BSR._unchecked(blocks, pattern)
 
 
-def _from_compressed(cls: type[_Matrix], op: str, matrix: Any, block_shape: Shape) -> _Matrix:
-    pattern = patterns.from_csr(op, matrix.indptr, matrix.indices, matrix.shape, block_shape)
-    return cls(checks.as_array(op, "data", matrix.data), pattern)
+def _from_compressed(
+    cls: type[_Matrix], op: str, matrix: Any, block_shape: Shape, capacity: int | None = None
+) -> _Matrix:
+    shape, block_shape, grid = index_checks.shapes(op, matrix.shape, block_shape)
+    rows = canonical.compressed_rows(op, matrix.indptr, matrix.indices, grid)
+    values = checks.as_data(op, "data", matrix.data)
+    return cls(*with_capacity(op, *rows, values, shape, block_shape, capacity))
 
 
 def _from_coo(
-    cls: type[_Matrix], op: str, rows: Any, cols: Any, values: Any, shape: ShapeLike, *, ndim: int
+    cls: type[_Matrix],
+    op: str,
+    rows: Any,
+    cols: Any,
+    values: Any,
+    shape: ShapeLike,
+    capacity: int | None,
+    *,
+    ndim: int,
 ) -> _Matrix:
     values, rows = checks.as_data(op, "values", values), index_checks.as_indices(op, "rows", rows)
     if values.ndim != ndim or len(values) != len(rows):
         expected = f"({len(rows)},{' block rows, block columns' if ndim == 3 else ''})"
         raise ValueError(f"{op}: {len(rows)} entries need values {expected}, got {values.shape}.")
-    pattern, order = patterns.from_coo(op, rows, cols, shape, values.shape[1:] or (1, 1))
-    return cls(slot_values.reorder(replicated(values), order), pattern)
+    shape, block_shape, grid = index_checks.shapes(op, shape, values.shape[1:] or (1, 1))
+    rows, cols = canonical.coordinates(op, rows, cols, grid)
+    indptr, order = orders.row_major(rows, cols, grid)
+    values = slot_values.reorder(replicated(values), order)
+    return cls(*with_capacity(op, indptr, cols[order], values, shape, block_shape, capacity))
 
 
-def _nonzero_blocks(op: str, matrix: Any, block_shape: Any) -> tuple[Pattern, np.ndarray]:
-    matrix = index_checks.concrete_matrix(op, "the matrix", matrix)
-    _, block_shape, grid = index_checks.shapes(op, matrix.shape, block_shape)
-    blocks = matrix.reshape(grid[0], block_shape[0], grid[1], block_shape[1]).swapaxes(1, 2)
-    mask = (blocks != 0).any(axis=(2, 3))
-    return Pattern.from_mask(mask, block_shape), blocks[mask]
+def with_capacity(
+    op: str,
+    indptr: Any,
+    indices: Any,
+    values: Any,
+    shape: Shape,
+    block_shape: Shape,
+    capacity: int | None,
+) -> tuple[Any, Pattern]:
+    """Values and a pattern, from rows whose padding is last. A capacity makes it dynamic."""
+    if capacity is None:
+        return values, patterns.from_clean_rows(indptr, indices, shape, block_shape)
+    values = resized(values, capacity)
+    if capacity < len(indices):
+        values = guarded(op, values, indptr[-1])
+    rows = fitted_rows(indptr, indices, capacity)
+    return values, patterns.DynamicPattern._build(*rows, shape, block_shape)
+
+
+def _nonzero_blocks(op: str, matrix: Any, block_shape: Any, capacity: Any) -> tuple[Pattern, Any]:
+    capacity = as_capacity(op, capacity)
+    matrix = checks.as_host_or_traced(op, "the matrix", matrix)
+    if not checks.is_traced(matrix) or capacity is None or matrix.ndim != 2:
+        matrix = index_checks.concrete_matrix(op, "the matrix", matrix)
+    shape, block_shape, grid = index_checks.shapes(op, matrix.shape, block_shape)
+    matrix = replicated(matrix).reshape(grid[0], block_shape[0], grid[1], block_shape[1])
+    blocks = matrix.swapaxes(1, 2).reshape(-1, *block_shape)
+    mask = (blocks != 0).any(axis=(1, 2))
+    if checks.is_traced(mask):
+        index_checks.check_capacity(op, mask.size)
+        slots = jnp.flatnonzero(mask, size=capacity, fill_value=-1).astype(jnp.int32)
+        blocks = guarded(op, slot_values.keep(slots >= 0, blocks[slots]), mask.sum())
+    else:
+        slots = np.flatnonzero(mask)
+        blocks = checks.as_data(op, "the matrix", blocks[slots])
+    xp, slots = host.numpy_or_jax(slots if len(slots) else np.full(1, -1))
+    rows, cols = (xp.where(slots < 0, -1, own) for own in divmod(slots, max(grid[1], 1)))
+    indptr, _ = counting_sort(rows.astype(np.int32), grid[0])
+    values, pattern = with_capacity(
+        op, indptr, cols.astype(np.int32), blocks, shape, block_shape, capacity
+    )
+    return pattern, values

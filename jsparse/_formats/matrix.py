@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,9 @@ from jax.tree_util import GetAttrKey
 
 from jsparse._common import checks, host, scalar_checks
 from jsparse._common.dtypes import accumulator_dtype
-from jsparse._common.types import ArrayLike, DTypeLike, Scalar, SciPySparse, Shape
+from jsparse._common.types import ArrayLike, DTypeLike, SciPySparse, Shape
 from jsparse._formats import equality, slot_values
+from jsparse._formats.algebra import Algebra, Axis
 from jsparse._formats.gated import GatedMark
 from jsparse._formats.pattern import Pattern, StaticPattern
 from jsparse._primitives.index import Index
@@ -32,7 +33,7 @@ class ProductOperands:
     gating: Gating
 
 
-class SparseMatrix:
+class SparseMatrix(Algebra):
     """The type of every sparse matrix: a `CSR` or a `BSR`.
 
     Use it in annotations and with `isinstance`. To make a matrix, use one of those two classes. It
@@ -45,11 +46,6 @@ class SparseMatrix:
 
     # Code outside `_formats` reads a matrix through `_untransposed`, `_product_operands`,
     # `_checked_values`, `_clean_values` and `_blocks`, and makes one with `_unchecked` or `_gated`.
-
-    # The product behind `@`. The ops import the formats, so `_ops.spmm` fills this in.
-    _matmul: ClassVar[Callable[[Any, Any], jax.Array]]
-    # Makes NumPy leave `array @ matrix` and `scalar * matrix` to us.
-    __array_ufunc__ = None
 
     # A transpose starts with only `_transpose_of`, which is all that a product needs. Its own
     # values and pattern are worked out if something asks for them.
@@ -231,45 +227,31 @@ class SparseMatrix:
             np.concatenate([[0], np.cumsum(live)])[indptr].astype(np.int32),
         )
 
-    def sum(self, axis: int | tuple[int, ...] | None = None) -> jax.Array:
+    def sum(self, axis: Axis = None) -> jax.Array:
         """Sums along an axis, or over the whole matrix, and returns a dense array."""
-        axes = (0, 1) if axis is None else axis if isinstance(axis, tuple) else (axis,)
-        axes = tuple(scalar_checks.as_size("sum", "axis", one, minimum=-2) for one in axes)
-        if not axes or max(axes) > 1 or len({one % 2 for one in axes}) != len(axes):
-            raise ValueError(f"sum: axis must be 0, 1, both or None, got {axis}.")
+        axes = as_axes("sum", axis)
         if len(axes) == 2:
             return self._untransposed()[0]._clean_values("sum").sum()
-        matrix = self if axes[0] % 2 else self.T
+        matrix = self if axes[0] else self.T
         dtype = jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((1,), self.dtype)).dtype
         return matrix.astype(dtype) @ jnp.ones(matrix.shape[1], dtype)
 
-    def __matmul__(self, other: ArrayLike) -> jax.Array:
-        return SparseMatrix._matmul(self, other)
+    def conj(self) -> Self:
+        """Returns the complex conjugate, on the same pattern."""
+        return self._map(lambda matrix: host.unfoldable(matrix.values).conj())
 
-    def __rmatmul__(self, other: ArrayLike) -> jax.Array:
-        return SparseMatrix._matmul(other, self)
+    @property
+    def real(self) -> Self:
+        """The real part, on the same pattern."""
+        return self._map(lambda matrix: host.unfoldable(matrix.values).real)
+
+    @property
+    def imag(self) -> Self:
+        """The imaginary part, on the same pattern."""
+        return self._map(lambda matrix: host.unfoldable(matrix.values).imag)
 
     def __neg__(self) -> Self:
         return self._map(lambda matrix: -host.unfoldable(matrix.values))
-
-    def __mul__(self, scalar: Scalar | complex) -> Self:
-        factor = _as_scalar("*", self, scalar)
-        return self._map(lambda matrix: matrix._clean_values("*") * factor)
-
-    __rmul__ = __mul__
-
-    def __truediv__(self, scalar: Scalar | complex) -> Self:
-        divisor = _as_scalar("/", self, scalar)
-        return self._map(lambda matrix: matrix._clean_values("/") / divisor)
-
-    def __add__(self, other: "SparseMatrix") -> Self:
-        return self._combine("+", jnp.add, other)
-
-    def __sub__(self, other: "SparseMatrix") -> Self:
-        return self._combine("-", jnp.subtract, other)
-
-    # Reached only with something else on the left, where NumPy's own error would mislead.
-    __radd__, __rsub__ = __add__, __sub__
 
     def __eq__(self, other: object) -> bool:
         """Whether both have one format, shape and dtype, and the same entries in any order."""
@@ -354,31 +336,6 @@ class SparseMatrix:
             return self._transpose_of._map(new_values).T
         return self._unchecked(new_values(self), self.pattern, self._is_gated)
 
-    def _combine(self, op: str, function: Callable[..., jax.Array], other: Any) -> Self:
-        if type(other) is not type(self):
-            got = (
-                type(other).__name__ if isinstance(other, SparseMatrix) else checks.describe(other)
-            )
-            raise TypeError(
-                f"{op}: needs two {type(self).__name__} matrices on one pattern, got {got}. For a "
-                "dense result, use .to_dense()."
-            )
-        same = _same_pattern(self.pattern, other.pattern)
-        if same is False:
-            raise ValueError(
-                f"{op}: the matrices are on different patterns, {self.pattern!r} and "
-                f"{other.pattern!r}. {_how_to_join(op, self, other)}"
-            )
-        values = function(*host.unfoldable((self._checked_values(op), other._checked_values(op))))
-        if same is not True:
-            if not jnp.issubdtype(values.dtype, jnp.inexact):
-                raise TypeError(
-                    f"{op}: cannot tell whether two traced patterns are equal. If they are, use "
-                    f"A.with_values(A.values {op} B.values)."
-                )
-            values = jnp.where(same, values, jnp.nan)  # a trace cannot raise
-        return self._unchecked(values, self.pattern if self.pattern.is_dynamic else other.pattern)
-
     def _flatten(self) -> tuple[Any, Any]:
         pattern = self.pattern
         static = pattern if isinstance(pattern, StaticPattern) else None
@@ -407,62 +364,13 @@ def _may_be_empty(pattern: Pattern) -> bool:
     return checks.is_traced(pattern.indices) or bool(np.all(np.asarray(pattern.indices) < 0))
 
 
-def _same_pattern(first: Pattern, second: Pattern) -> bool | jax.Array:
-    """Whether the patterns are equal. The answer is traced if their indices are."""
-    if not first.is_dynamic and not second.is_dynamic:
-        return first == second
-    if any(getattr(first, a) != getattr(second, a) for a in ("shape", "block_shape", "capacity")):
-        return False
-    pairs = ((first.indptr, second.indptr), (first.indices, second.indices))
-    if all(mine is theirs for mine, theirs in pairs):
-        return True
-    xp, *arrays = host.numpy_or_jax(*pairs[0], *pairs[1])
-    return xp.array_equal(*arrays[:2]) & xp.array_equal(*arrays[2:])
-
-
-def _how_to_join(op: str, first: SparseMatrix, second: SparseMatrix) -> str:
-    if first.shape != second.shape:
-        return "They need the same shape."
-    if first.pattern.block_shape != second.pattern.block_shape:
-        return "For a dense result, use .to_dense()."
-    term = "B" if op == "+" else "(-B)"
-    return (
-        f"For a matrix with the entries of both, use `jsparse.{type(first).__name__}.from_coo("
-        f"*map(jnp.concatenate, zip(A.to_coo(), {term}.to_coo())), A.shape)`."
-    )
-
-
-def _as_scalar(op: str, matrix: SparseMatrix, value: Any) -> jax.Array:
-    if isinstance(value, SparseMatrix):
-        raise TypeError(
-            f"{op}: a sparse matrix scales only by a scalar, got a {type(value).__name__}. For an "
-            "element-wise result, use .to_dense() on both, or SciPy through .to_scipy()."
-        )
-    value = checks.as_array(op, "the scalar", value)
-    if value.ndim:
-        raise TypeError(
-            f"{op}: a sparse matrix scales only by a scalar, got {checks.describe(value)}. "
-            f"{_how_to_scale(op, matrix, value.shape)}"
-        )
-    return value
-
-
-def _how_to_scale(op: str, matrix: SparseMatrix, shape: tuple[int, ...]) -> str:
-    """The code that gives what NumPy would, for a dense array `d` of this shape."""
-    rows, cols = matrix.shape
-    if shape == (rows, cols):
-        what, factors = "each entry", "jsparse.values_at(d, A.pattern)"
-    elif shape in ((cols,), (1, cols)):
-        what = "the columns"
-        factors = f"jsparse.outer_sum(jnp.zeros({rows}, d.dtype), d.ravel(), A.pattern).values"
-    elif shape == (rows, 1):
-        what = "the rows"
-        factors = f"jsparse.outer_sum(d.ravel(), jnp.zeros({cols}, d.dtype), A.pattern).values"
-    else:
-        return "To change the stored values slot by slot, use A.with_values."
-    if matrix.values.ndim == 3 and matrix.pattern.block_shape == (1, 1):
-        factors += "[:, None, None]"
-    return f"To scale {what} by this array d, use `A.with_values(A.values {op} {factors})`."
+def as_axes(op: str, axis: Axis) -> tuple[int, ...]:
+    """The axes to reduce, as 0 and 1."""
+    axes = (0, 1) if axis is None else axis if isinstance(axis, tuple) else (axis,)
+    axes = tuple(scalar_checks.as_size(op, "axis", one, minimum=-2) for one in axes)
+    if not axes or max(axes) > 1 or len({one % 2 for one in axes}) != len(axes):
+        raise ValueError(f"{op}: axis must be 0, 1, both or None, got {axis}.")
+    return tuple(one % 2 for one in axes)
 
 
 _without_padding = host.jit()(slot_values.without_padding)

@@ -259,7 +259,14 @@ class StaticPattern(Pattern):
 
     @functools.cached_property
     def _may_have_duplicates(self) -> bool:
-        return bool(orders.repeats(self._device_index).any())
+        return not self._is_canonical and bool(orders.repeats(self._device_index).any())
+
+    @functools.cached_property
+    def _is_canonical(self) -> bool:
+        """Whether the columns rise along each row, with no padding among them."""
+        used = self.indices[: self.indptr[-1]]
+        falls = np.flatnonzero(used[1:] <= used[:-1]) + 1
+        return bool(used.min(initial=0) >= 0 and np.isin(falls, self.indptr).all())
 
     @functools.cached_property
     def _device_index(self) -> Index:

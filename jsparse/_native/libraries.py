@@ -25,6 +25,7 @@ _SHARED_OPS = (
     "clean_offsets",
     "row_max",
     "sddmm",
+    "spgemm",
     "spmm",
     "update_rows",
 )

@@ -178,6 +178,7 @@ _BOUNDS: dict[str, Callable[..., Any]] = {
     "argmax_scatter_add": _argmax_scatter_add,
     "row_max": _row_max,
     "sddmm": _sddmm,
+    "spgemm": lambda *_, **__: 0,
     "spmm": _spmm,
     "update_rows": _update_rows,
 }

@@ -25,8 +25,8 @@ def reduced_product(
     op = "spmm"
     if not isinstance(A, CSR):
         raise TypeError(
-            f"{op}: reduce={reduce!r} needs a CSR, got a {type(A).__name__}. Convert it outside "
-            "jit and grad, with `jsparse.CSR.from_scipy(A.to_scipy()).astype(A.dtype)`."
+            f"{op}: reduce={reduce!r} needs a CSR, got a {type(A).__name__}. Convert it with "
+            "`A.to_csr()`."
         )
     stored, transposed = A._untransposed()
     if dtype is None:

@@ -166,6 +166,3 @@ def _product(
         gated=gated,
     )
     return jnp.squeeze(y, width_axis) if x.ndim == 1 else y
-
-
-SparseMatrix._matmul = spmm

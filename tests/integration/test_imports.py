@@ -20,7 +20,7 @@ LAYERS = (
     "_primitives.products",
     "_primitives.tables",
     "_primitives.reductions",
-    "_primitives.attention",
+    "_primitives.attention _primitives.spgemm",
     "_formats",
     "_ops",
     "init layouts optim",

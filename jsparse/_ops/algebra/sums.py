@@ -1,0 +1,102 @@
+"""Sums of two sparse matrices."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jsparse._common import checks, host
+from jsparse._formats.capacity import as_capacity, fitted_rows, guarded
+from jsparse._formats.matrix import SparseMatrix, check_sparse
+from jsparse._formats.pattern import DynamicPattern, Pattern
+from jsparse._formats.slots import Matrix
+from jsparse._ops.algebra.convert import alike
+from jsparse._ops.algebra.slot_maps import Entries, assemble, bound_unless_static, capacity_of
+
+
+def add(A: Matrix, B: SparseMatrix, *, capacity: int | None = None) -> Matrix:
+    """Computes `A + B` on the union of the two patterns, with one entry at each position.
+
+    Unlike `A + B`, it always makes room for the entries of both.
+
+    Args:
+      A: a `CSR` or a `BSR`.
+      B: a matrix of the same shape. If the two differ in format or block shape, the sum is a `CSR`.
+      capacity: the number of slots in the result, which is then dynamic. By default, static
+        patterns give a static result of exact size, and others the sum of their capacities.
+
+    Example:
+      >>> A = jsparse.CSR.from_coo([0, 1], [1, 2], [1.0, 1.0], shape=(3, 3))
+      >>> print(jsparse.add(A, A.T) @ jnp.ones(3))
+      [1. 2. 1.]
+    """
+    op = "add"
+    check_sparse(op, "A", A)
+    check_sparse(op, "B", B)
+    _check_shapes(op, A, B)
+    return _union(op, *alike(op, A, B), as_capacity(op, capacity))
+
+
+def plus(op: str, A: Any, B: Any) -> Any:
+    """`A + B` or `A - B`. Equal patterns keep their slots."""
+    if not isinstance(B, SparseMatrix):
+        if type(B) in (int, float) and B == 0:
+            return A
+        raise TypeError(
+            f"{op}: a sparse matrix and {checks.describe(B)} would give a full matrix. For a dense "
+            f"result, use .to_dense(). To change only the stored values, use .with_values()."
+        )
+    _check_shapes(op, A, B)
+    A, B = alike(op, A, B)
+    same = capacity_of(A) == capacity_of(B) and _have_same_slots(A.pattern, B.pattern)
+
+    def by_slot(A: Any, B: Any) -> Any:
+        values = host.unfoldable((A._checked_values(op), B._checked_values(op)))
+        pattern = A.pattern if A.pattern.is_dynamic else B.pattern
+        return A._unchecked((jnp.add if op == "+" else jnp.subtract)(*values), pattern)
+
+    def by_position(A: Any, B: Any) -> Any:
+        dtype = jnp.result_type(A.dtype, B.dtype)  # before negating, which wraps unsigned types
+        return _union(op, A, B if op == "+" else -B.astype(dtype), None)
+
+    if not checks.is_traced(same):
+        return (by_slot if same else by_position)(A, B)
+
+    # A loop may carry the sum, so it has to keep the capacity.
+    def kept(A: Any, B: Any) -> Any:
+        return by_slot(A, B), jnp.int32(0)
+
+    def cut(A: Any, B: Any) -> Any:
+        total, capacity = by_position(A, B), capacity_of(A)
+        rows = fitted_rows(*total.pattern._rows(op), capacity)
+        pattern = DynamicPattern._build(*rows, total.shape, total.pattern.block_shape)
+        return total._unchecked(total.values[:capacity], pattern), total.pattern.indptr[-1]
+
+    total, needed = jax.lax.cond(same, kept, cut, A.dynamic(), B.dynamic())
+    fix = "On traced patterns, jsparse.add(A, B) makes room for both."
+    if not jnp.issubdtype(total.dtype, jnp.inexact):
+        raise TypeError(f"{op}: cannot tell whether the sum fits its capacity. {fix}")
+    return total._unchecked(guarded(op, total.values, needed, fix), total.pattern)
+
+
+def _check_shapes(op: str, A: SparseMatrix, B: SparseMatrix) -> None:
+    if A.shape != B.shape:
+        raise ValueError(f"{op}: the matrices need the same shape, got {A.shape} and {B.shape}.")
+
+
+def _union(op: str, A: Matrix, B: Matrix, capacity: int | None) -> Matrix:
+    entries = Entries.joined(Entries.of(op, A), Entries.of(op, B))
+    capacity = bound_unless_static((A, B), capacity, len(entries.rows))
+    return assemble(op, type(A), entries, A.shape, capacity, merge=True)
+
+
+def _have_same_slots(first: Pattern, second: Pattern) -> bool | np.bool_ | jax.Array:
+    """For patterns of one size. The answer is traced if their indices are."""
+    if not first.is_dynamic and not second.is_dynamic:
+        return first == second
+    pairs = ((first.indptr, second.indptr), (first.indices, second.indices))
+    if all(mine is theirs for mine, theirs in pairs):
+        return True
+    xp, *arrays = host.numpy_or_jax(*pairs[0], *pairs[1])
+    return xp.array_equal(*arrays[:2]) & xp.array_equal(*arrays[2:])
