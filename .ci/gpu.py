@@ -36,6 +36,7 @@ SMALL_TESTS = (
     "tests/cuda/test_cuda_kernels.py",
     "tests/cuda/test_cuda_tiled.py",
     "tests/matrices/test_reductions.py",
+    "tests/matrices/test_spgemm.py",
     "tests/embeddings/test_table_kernels.py",
 )
 CORRUPT_TESTS = ("tests/integration/test_corrupt_indices.py", "tests/integration/test_fuzz.py")

@@ -13,6 +13,7 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 from absl import app, flags, logging
 
 from benchmarks import (
+    algebra,
     attention,
     bags,
     bsr,
@@ -37,6 +38,7 @@ _ALL_TABLES = {
     "csr-scan": iteration.table,
     "pruned-net": networks.table,
     "pruned-sweep": networks.sweep_table,
+    "algebra": algebra.table,
     "gat": gat.table,
     "bsr": bsr.table,
     "complex": complex.table,

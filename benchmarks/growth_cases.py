@@ -283,6 +283,19 @@ _PRUNING = {
     "remap": jitted(lambda s: pruning.remap(s.W.values, s.source)),
     "remap_state": jitted(lambda s, W: pruning.remap_state([W], [s.source], [W]), "W"),
 }
+_ALGEBRA = {
+    "add": eager(lambda s: jsparse.add(s.A, s.A.T)),
+    "add/traced": jitted(lambda s, D: jsparse.add(D, D.T), "D"),
+    "aggregate": jitted(lambda s, A: jsparse.aggregate(A.values, A.pattern), "D"),
+    "block_diag": eager(lambda s: jsparse.block_diag([s.A, s.A])),
+    "diags": eager(lambda s: jsparse.diags([s.data, s.data], [1, -1])),
+    "eye": eager(lambda s: jsparse.eye(10 * s.nodes)),
+    "kron": eager(lambda s: jsparse.kron(s.A, jsparse.eye(2))),
+    "spgemm": eager(lambda s: s.A @ s.A),
+    "take": eager(lambda s: s.A[s.rows[: s.nodes]]),
+    "tril": eager(lambda s: jsparse.tril(s.A)),
+    "triu": jitted(lambda s, D: jsparse.triu(D), "D"),
+}
 _LAYERS = {
     "SparseLinear": _layer(lambda s: layers.SparseLinear(s.W.pattern, rngs=nnx.Rngs(0)), "batch"),
     "SparseLinear.from_linear": _from_linear,
@@ -301,4 +314,12 @@ _LAYERS = {
     ),
 }
 # By the function's public name, after which a slash may name a variant.
-CASES: dict[str, Case] = {**_MATRICES, **_OPS, **_TABLES, **_LAYOUTS, **_PRUNING, **_LAYERS}
+CASES: dict[str, Case] = {
+    **_MATRICES,
+    **_OPS,
+    **_ALGEBRA,
+    **_TABLES,
+    **_LAYOUTS,
+    **_PRUNING,
+    **_LAYERS,
+}

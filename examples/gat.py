@@ -57,7 +57,7 @@ class Run(NamedTuple):
 
 def load(path: str) -> Graph:
     adjacency, *rest = planetoid.read(path)
-    return Graph(jsparse.CSR.from_scipy(adjacency).pattern, *rest)
+    return Graph(adjacency.pattern, *rest)
 
 
 def new_layer(key: jax.Array, heads: int, inputs: int, outputs: int) -> Head:

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import planetoid
-import scipy.sparse
 from absl import app, flags, logging
 
 import jsparse
@@ -38,8 +37,8 @@ class Graph(NamedTuple):
 def load(path: str) -> Graph:
     """Normalises the adjacency to D^-1/2 (A + I) D^-1/2."""
     adjacency, *rest = planetoid.read(path)
-    scale = scipy.sparse.diags_array(adjacency.sum(axis=1) ** -0.5)
-    return Graph(jsparse.CSR.from_scipy(scale @ adjacency @ scale), *rest)
+    scale = adjacency.sum(axis=1) ** -0.5
+    return Graph(scale[:, None] * adjacency * scale[None], *rest)
 
 
 def dropout(key: jax.Array, x: jax.Array) -> jax.Array:

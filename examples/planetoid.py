@@ -5,8 +5,6 @@ matrix) and `features_{data,indices,indptr,shape}`; `labels`; and the nodes of e
 `train_idx`, `val_idx` and `test_idx`.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,8 +13,8 @@ import scipy.sparse
 import jsparse
 
 
-def read(path: str) -> tuple[Any, jsparse.CSR, jax.Array, dict[str, jax.Array]]:
-    """SciPy's adjacency plus the identity; features that sum to 1 for each node; labels; splits."""
+def read(path: str) -> tuple[jsparse.CSR, jsparse.CSR, jax.Array, dict[str, jax.Array]]:
+    """The adjacency plus the identity; features that sum to 1 for each node; labels; splits."""
     with np.load(path) as file:
         adjacency, features = (
             scipy.sparse.csr_array(
@@ -27,7 +25,6 @@ def read(path: str) -> tuple[Any, jsparse.CSR, jax.Array, dict[str, jax.Array]]:
         )
         labels = jnp.asarray(file["labels"])
         splits = {name: jnp.asarray(file[f"{name}_idx"]) for name in ("train", "val", "test")}
-    adjacency = adjacency + scipy.sparse.eye_array(len(labels))
-    totals = features.sum(axis=1)
-    features = scipy.sparse.diags_array(1 / np.where(totals == 0, 1, totals)) @ features
-    return adjacency, jsparse.CSR.from_scipy(features), labels, splits
+    adjacency, features = map(jsparse.CSR.from_scipy, (adjacency, features))
+    features = features / features.sum(axis=1)[:, None]  # a row without entries divides nothing
+    return adjacency + jsparse.eye(len(labels)), features, labels, splits

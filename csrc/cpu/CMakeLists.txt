@@ -1,6 +1,7 @@
 # One library per instruction set. In a single library, the linker could keep the AVX-512 copy of
 # an inline function for every caller.
-add_handlers(cpu_handlers ffi/cpu_binding.h complex_spmm counting_sort planned_products unique_ids)
+add_handlers(cpu_handlers ffi/cpu_binding.h complex_spmm counting_sort planned_products
+  spgemm_structure unique_ids)
 # These use no SIMD, so they are compiled once for all the libraries.
 target_sources(cpu_handlers PRIVATE
   common/detect.cc
@@ -11,6 +12,7 @@ target_sources(cpu_handlers PRIVATE
   plans/tiling.cc
   sorting/counting_sort.cc
   sorting/unique_ids.cc
+  spgemm/structure.cc
   spmm/complex_spmm.cc
   tables/clean_offsets.cc)
 

@@ -264,9 +264,13 @@ def _nonzero_blocks(op: str, matrix: Any, block_shape: Any, capacity: Any) -> tu
     matrix = replicated(matrix).reshape(grid[0], block_shape[0], grid[1], block_shape[1])
     blocks = matrix.swapaxes(1, 2).reshape(-1, *block_shape)
     mask = (blocks != 0).any(axis=(1, 2))
-    if checks.is_traced(mask):
+    slots: Any
+    if capacity is not None and checks.is_traced(mask):
         index_checks.check_capacity(op, mask.size)
-        slots = jnp.flatnonzero(mask, size=capacity, fill_value=-1).astype(jnp.int32)
+        # `nonzero` would write out of bounds, which checkify reports.
+        ranks = jnp.minimum(jnp.where(mask, jnp.cumsum(mask) - 1, capacity), capacity)
+        positions = jnp.arange(mask.size, dtype=jnp.int32)
+        slots = jnp.full(capacity + 1, -1, jnp.int32).at[ranks].set(positions)[:-1]
         blocks = guarded(op, slot_values.keep(slots >= 0, blocks[slots]), mask.sum())
     else:
         slots = np.flatnonzero(mask)

@@ -36,6 +36,7 @@ _CPU_OPS = (
     *_PLANNED_OPS,
     "complex_spmm",
     "counting_sort",
+    "spgemm_structure",
     "transposed_spmm",
     "unique_ids",
 )

@@ -13,7 +13,7 @@ USES = public_ops.uses(BATCH)
 NO_DEVICE_WORK = {
     *("Pattern", "backend", "disabled_export_checks", "merge", "products_saveable", "split", "spy"),
     *("AdagradState", "AdagradUpdate", "AdamState", "Optimizer", "SGDState", "SparseMatrix"),
-    *("cache", "init", "layouts", "optim", "pruning"),
+    *("cache", "init", "layouts", "optim", "pruning", "eye", "hash_ids"),
     "orthogonal",  # its QR decomposition is cuSOLVER's, which cannot be compiled without a card
 }
 # The most launches and loop iterations of an op with its gradient.

@@ -59,16 +59,24 @@ VALID = dict(
     stride=2, density=0.5, sparsity=0.5, scale=1.0, dtype=jnp.float32, precision="highest",
     learning_rate=0.1, counter_halflife=1.0, params=PARAMS, grads=PARAMS, state=STATE,
     deltas=ones(4, 6), pull_ids=IDS, push_ids=IDS, rngs=nnx.Rngs(0), num_embeddings=4, features=6,
-    model=LAYER, path="model.npz",
+    model=LAYER, path="model.npz", function=jnp.sin, keep=np.ones(4, bool),
 )
+REDUCTIONS = "sum", "mean", "max", "min"
 PROJECTED = dict(x=ones(3, 4), y=ones(3, 2))
 OWN = {
     "BSR": dict(values=ones(4, 1, 1)),
     "BSR.from_coo": dict(block_rows=IDS, block_cols=IDS, blocks=ones(4, 1, 1)),
     "BSR.from_scipy": dict(matrix=SCIPY),
     "BSR.with_values": dict(values=ones(4, 1, 1)),
-    "BSR.sum": dict(axis=0),
-    "CSR.sum": dict(axis=0),
+    **{f"{kind}.{name}": dict(axis=0) for kind in ("BSR", "CSR") for name in REDUCTIONS},
+    "add": dict(B=A),
+    "aggregate": dict(messages=ones(4, 2)),
+    "block_diag": dict(matrices=[A, A]),
+    "diags": dict(diagonals=ones(1, 4), offsets=np.array([0])),
+    "eye": dict(n=2, m=3),
+    "kron": dict(B=A),
+    "spgemm": dict(B=A.T, pattern=None),
+    "take": dict(indices=IDS),
     "CSR.from_scipy": dict(matrix=SCIPY),
     "CSR.from_jax_sparse": dict(matrix=BCOO((ones(1), np.int32([[0, 0]])), shape=(4, 6))),
     "Pattern.from_csr": dict(indptr=np.arange(5), indices=IDS),
@@ -142,6 +150,8 @@ ALLOWED = {
     "embedding_bag table": "sparse", "softmax mask": "scalar", "spy A": "pattern",
     "from_mask mask": "scipy", "within": "scipy",
     "prune filter": "none text sparse", "path": "text", "hash_ids ids": "scalar axes negative huge",
+    "diags offsets": "negative huge scalar", "diagonal k": "negative", "eye k": "negative",
+    "tril k": "negative", "triu k": "negative",
     "patterns": "none", "sources": "none", "data": "none holes",
 }
 # Records, the hooks that Flax, JAX or a cache calls, and what takes any pytree.

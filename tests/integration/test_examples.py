@@ -66,6 +66,13 @@ class ExampleTest(base.TestCase):
         self.assertGreater(float(moved["RigL"]), 0)
         self.assertIn("Compilations of the step: 1\n", output)
 
+    def test_poisson_has_the_right_gradient_and_recovers_the_coefficients(self):
+        output = self.output("examples/poisson.py", "--cells=12", "--regions=2", "--steps=150")
+        self.assertLess(float(re.search(r"finite differences by (\S+)", output)[1]), 1e-6)
+        self.assertLess(float(re.search(r"coefficient is ([\d.]+)% off", output)[1]), 1)
+        error = float(re.search(r"error of (\S+) from the exact", output)[1])
+        self.assertAlmostEqual(error, (np.pi / 12) ** 2 / 4, delta=1e-3)  # of these elements
+
     def test_gpt2_is_pruned_fine_tuned_and_restored(self):
         try:
             files = ["config.json", "model.safetensors", "tokenizer.json"]

@@ -9,6 +9,8 @@ import numpy as np
 import jsparse
 from jsparse._native import libraries
 from jsparse._native.backends import current_backend
+from jsparse._primitives.spgemm import structure
+from jsparse._primitives.spgemm.product import bind_spgemm
 
 from support import backends, base, plans
 
@@ -30,7 +32,8 @@ def everything(pattern, ids, offsets, table):
 
     def loss(table, values):
         A = jsparse.CSR(values, pattern)
-        x = table[: A.shape[0]]
+        x, index = table[: A.shape[0]], pattern._index("")
+        blocks = jnp.broadcast_to(values[:, None, None], (len(values), 2, 2))
         results = [
             jsparse.spmm(A, x, reduce="max"),
             jsparse.embedding_bag(table, ids, offsets, mode="max"),
@@ -41,6 +44,11 @@ def everything(pattern, ids, offsets, table):
             ((A * 1j) @ (x + 1j)).real,
             ((x[:, 0] + 1j) @ (A * 1j)).real,
             jsparse.CSR(values, STATIC) @ x,
+            # The op would sort the rows first, which hides what is wrong with them.
+            *(
+                bind_spgemm((index,) * 3, own, own, transposed=(False, flag), looked_up="out")
+                for own, flag in ((values[:, None, None], False), (blocks, True))
+            ),
         ]
         return sum(result.sum() for result in results)
 
@@ -51,6 +59,7 @@ def everything(pattern, ids, offsets, table):
         jax.value_and_grad(loss, (0, 1))(table, jnp.ones(pattern.capacity)),
         jsparse.CSR.from_coo(ids, ids[::-1], jnp.ones(len(ids)), (9, len(table))) @ table,
         attended,
+        structure.traced(*[pattern._index("")] * 2, transposed=(False, True), capacity=99),
     ]
     return finite, opt.step(table, gradient, opt.init(table))[0], pull_back(attended)
 

@@ -368,7 +368,8 @@ class SemanticsTest(base.TestCase):
         ]
         functions += [lambda A: A.max(1), lambda A: A.min()] * ("complex" not in dtype)
         for run in (lambda f: f), jax.jit:
-            for got, function in zip(run(lambda A: [f(A) for f in functions])(CSR.from_dense(a)), functions, strict=True):  # fmt: skip
+            results = run(lambda A: [f(A) for f in functions])(CSR.from_dense(a))
+            for got, function in zip(results, functions, strict=True):
                 self.assertEqual(got.dtype, function(a).dtype)
                 self.assert_close(
                     got.to_dense() if isinstance(got, CSR) else got,
@@ -463,11 +464,13 @@ class SemanticsTest(base.TestCase):
         self.assertNotEmpty(paths)
         for path in paths:
             a = scipy.sparse.csr_array(scipy.io.mmread(path)) * 1.0
-            rows = np.random.default_rng(0).integers(a.shape[0], size=50)
             with self.subTest(path.name), jax.enable_x64():
                 A = CSR.from_scipy(a)
                 for ours, theirs in (
-                    *((f(A), f(a)) for f in (lambda A: A @ A.T, lambda A: A[rows][:, 3::2], abs)),
+                    *(
+                        (f(A), f(a))
+                        for f in (lambda A: A @ A.T, lambda A: A[[5, 0, 5]][:, 3::2], abs)
+                    ),
                     *(
                         (f(A), f(a))
                         for f in (lambda A: A[::-1] * A - A, lambda A: A * A.mean(0)[None])

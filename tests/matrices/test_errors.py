@@ -74,9 +74,6 @@ VALUE_ERRORS = {
     ),
     "dynamic: capacity 2 cannot hold the 3 slots...Pass 3 or more": lambda: A().dynamic(2),
     "sum: axis must be 0, 1, both or None, got 2": lambda: A().sum(2),
-    "+: the matrices are on different patterns...from_coo": lambda: (
-        A() + CSR.from_dense(ones((2, 3)))
-    ),
     "spmm: cannot multiply sparse (2, 3) by dense (5, 3)...try x @ A.T": lambda: A() @ ones((5, 3)),
     "spmm: cannot multiply dense (2, 5) by sparse (2, 3)...try A.T @ x": lambda: ones((2, 5)) @ A(),
     "by dense (2,): the dense last axis must be 3": lambda: A() @ ones(2),
@@ -114,12 +111,12 @@ TYPE_ERRORS = {
     "BSR.from_scipy: a csr_array has no blocks. Pass block_shape": lambda: BSR.from_scipy(SCIPY),
     "from_jax_sparse: expected a BCOO or a BCSR": lambda: CSR.from_jax_sparse(SCIPY),
     "A CSR does not become dense implicitly. Use .to_dense()": lambda: np.asarray(A()),
-    "*: a sparse matrix scales only by a scalar...with_values": lambda: A() * ones(3),
-    "+: needs two CSR matrices on one pattern, got int...to_dense": lambda: A() + 1,
-    "+: needs two CSR matrices on one pattern, got float64[2, 3]": lambda: ones((2, 3)) + A(),
-    "-: needs two CSR matrices on one pattern, got int": lambda: 1 - A(),
+    "*: the shapes (2, 3) and (2,) do not broadcast...d[:, None]": lambda: A() * ones(2),
+    "+: a sparse matrix and int would give a full matrix...to_dense": lambda: A() + 1,
+    "+: a sparse matrix and float64[2, 3] would give": lambda: ones((2, 3)) + A(),
+    "-: a sparse matrix and int would give": lambda: 1 - A(),
     "spmm: one operand must be a CSR or a BSR, got csr_array": lambda: spmm(SCIPY, ones(4)),
-    "spmm: the other operand must be dense, got a CSR...to_dense": lambda: A() @ A().T,
+    "spmm: the other operand must be dense, got a CSR...to_dense": lambda: spmm(A(), A().T),
     "spmm: the other operand must be an array of numbers, got None": lambda: A() @ None,
     "indices are float32, not int32...jsparse.split": lambda: mapped(lambda x: 0.5 * x) @ ones(3),
     "the other operand must be dense, got a BCOO...todense()": lambda: (

@@ -11,6 +11,7 @@ from absl.testing import parameterized
 
 import jsparse
 from jsparse import CSR, Pattern
+from jsparse._primitives.spgemm import structure
 from jsparse._primitives.spgemm.product import bind_spgemm
 
 from support import backends, base
@@ -163,15 +164,29 @@ class SpgemmTest(base.TestCase):
             hessian(sample.sparse, CSR.to_dense), hessian(sample.dense, jnp.asarray), 1e-5
         )
 
+    @parameterized.parameters("native", "portable")
     @pytest.mark.slow
-    def test_a_traced_pattern_holds_no_list_of_the_terms(self):
+    def test_a_traced_pattern_holds_no_list_of_the_terms(self, backend):
         """200^3 terms go through many chunks, and rows straddle them."""
         a = normal(200, 200) * (normal(200, 200, seed=1) > -1)
         a[7] = 0
+        self.enterContext(jsparse.backend(backend))
         A = CSR.from_dense(a).dynamic()
         program = jax.jit(lambda A: jsparse.spgemm(A, A.T, capacity=199**2)).lower(A).compile()
         self.assertLess(program.memory_analysis().temp_size_in_bytes, 200**3)
         self.assert_close(program(A).to_dense(), np.float64(a) @ a.T, 1e-5)
+
+    @backends.on_each(quick_on_portable=True, capacity=(7, 99))
+    def test_the_entries_are_counted_whatever_the_capacity(self, capacity):
+        a, b = Canonical((7, 13), (1, 1), 1), Canonical((9, 13), (1, 1), 2)
+        indices = (own.pattern._index("") for own in (a, b))
+        indptr, columns, count = structure.traced(
+            *indices, transposed=(False, True), capacity=capacity
+        )
+        expected = scipy.sparse.csr_array(a.mask @ b.mask.T)
+        self.assertEqual(count, expected.nnz)
+        self.assert_equal(indptr, np.minimum(expected.indptr, capacity))
+        self.assert_equal(columns, np.append(expected.indices, [-1] * capacity)[:capacity])
 
     @pytest.mark.slow
     def test_a_hub_costs_only_the_sampled_entries(self):

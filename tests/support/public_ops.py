@@ -141,6 +141,32 @@ def _on_patterns(n):
     }
 
 
+def _algebra(n):
+    csr, dynamic, summing = values(), pattern().dynamic(), "spmm"
+
+    def of_matrix(function):
+        return lambda v: function(matrix(v)).values
+
+    return {
+        "add": Use(of_matrix(lambda A: jsparse.add(A, A.T)), (csr,), summing, 40 * csr.size),
+        "aggregate": Use(
+            lambda m, p: jsparse.aggregate(m, p), (floats(csr.size, 64), dynamic), summing
+        ),
+        "block_diag": Use(of_matrix(lambda A: jsparse.block_diag([A, A])), (csr,)),
+        "diags": Use(lambda d: jsparse.diags([d, d[1:]], [0, 1]).values, (floats(n),)),
+        "kron": Use(of_matrix(lambda A: jsparse.kron(jsparse.eye(2), A)), (csr,)),
+        "spgemm": Use(of_matrix(lambda A: A @ A.T), (csr,), "spgemm"),
+        "take": Use(
+            of_matrix(lambda A: jsparse.take(A, np.arange(SIDE) // 2)),
+            (csr,),
+            "bag_sum spmm",
+            100 * csr.size,
+        ),
+        "tril": Use(of_matrix(jsparse.tril), (csr,)),
+        "triu": Use(lambda v: jsparse.triu(matrix(v)).values, (values(BLOCK),)),
+    }
+
+
 def _tables(n):
     table, ids, flat = floats(ROWS, DIM), ints(n, LENGTH), ints(n * LENGTH)
 
@@ -246,7 +272,7 @@ def _pruning(n):
 @functools.cache
 def uses(batch):
     """By the op's public name, after which a slash may name a variant."""
-    groups = (_products, _on_patterns, _tables, _optimizers, _pruning)
+    groups = (_products, _on_patterns, _algebra, _tables, _optimizers, _pruning)
     return {name: use for group in groups for name, use in group(batch).items()}
 
 

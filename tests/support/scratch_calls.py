@@ -101,6 +101,20 @@ def _argmax_scatter_add(rng):
     return Call("argmax_scatter_add", [*index, *given], [result], {"dense": True})
 
 
+def _spgemm(rng):
+    side, entries = _size(rng, 3e6), _size(rng, 3e7)
+    index = [array("int32", size) for size in (side + 1, entries, entries)]
+    blocks = array(rng.choice(_DTYPES[:2]), entries, *[rng.choice((1, 4))] * 2)
+    flags = dict.fromkeys(("out_transposed", "left_transposed", "right_transposed"), False)
+    attributes = {
+        "depth": np.int64(side),
+        "cols": np.int64(side),
+        "right_by_columns": True,
+        **flags,
+    }
+    return Call("spgemm", [*index, *index, blocks, *index, blocks], [blocks], attributes)
+
+
 def _update_rows(rng):
     dtype, batch = rng.choice(_DTYPES[:2]), rng.choice([(), (_size(rng, 30),)])
     rows, touched, entries, bags, dim = (_size(rng, most) for most in (3e7, 3e6, 3e7, 3e6, 3000))
@@ -144,6 +158,7 @@ MAKERS = {
     "clean_offsets": _clean_offsets,
     "row_max": _row_max,
     "sddmm": lambda rng: _product(rng, "sddmm"),
+    "spgemm": _spgemm,
     "spmm": lambda rng: _product(rng, "spmm"),
     "update_rows": _update_rows,
 }

@@ -1,6 +1,5 @@
 """Matrices with a structure of their own, as in `scipy.sparse`."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -148,7 +147,7 @@ def block_diag(matrices: Sequence[Matrix]) -> Matrix:
     for position, matrix in enumerate(matrices):
         check_sparse(op, f"matrices[{position}]", matrix)
     matrices = alike(op, *matrices)
-    *corners, total = itertools.accumulate((own.shape for own in matrices), np.add, initial=(0, 0))
+    *corners, total = np.cumsum([(0, 0), *(own.shape for own in matrices)], axis=0)
     shape, (height, width), _ = index_checks.shapes(op, total, block_shape_of(matrices[0]))
     parts = zip(matrices, corners, strict=True)
     entries = Entries.joined(

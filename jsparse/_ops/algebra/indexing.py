@@ -103,6 +103,7 @@ def _sources(op: str, indptr: Any, rows: Any, capacity: Any) -> tuple[Any, Any, 
     xp, indptr, rows = host.numpy_or_jax(indptr, rows)
     starts, ends = (indptr[xp.clip(rows + i, 0, len(indptr) - 1)] for i in (0, 1))
     lengths = xp.where(rows < 0, 0, ends - starts)
+    offsets: Any
     if xp is np:
         offsets = np.pad(np.cumsum(lengths, dtype=np.int64), (1, 0))
         index_checks.check_capacity(op, offsets[-1])

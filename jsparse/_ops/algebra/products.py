@@ -101,7 +101,8 @@ def _is_traced(*matrices: Any) -> bool:
 
 def _mask(A: Any) -> Any:
     stored, transposed = A._untransposed()
-    mask = structure.as_mask(*stored.pattern._rows(_OP), stored.pattern._grid)
+    indptr, indices = stored.pattern._rows(_OP)
+    mask = structure.as_mask(indptr, indices, stored.pattern._grid)
     return mask.T if transposed else mask
 
 
@@ -166,8 +167,8 @@ def _sample(A: Any, B: Any, pattern: Pattern, looked_up: Role) -> jax.Array:
             indices,
             indices,
         )
-    indices = out, *(own.pattern._index(_OP) for own in stored)
-    return _product(indices, *values, transposed=transposed, looked_up=looked_up)
+    all_three = out, *(own.pattern._index(_OP) for own in stored)
+    return _product(all_three, *values, transposed=transposed, looked_up=looked_up)
 
 
 @host.jit("transposed", "looked_up")

@@ -44,8 +44,8 @@ class Entries(NamedTuple):
 
     def moved(self, rows: int, cols: int) -> "Entries":
         xp, *own = host.numpy_or_jax(self.rows, self.cols)
-        shifted = (xp.where(a < 0, -1, a + by) for a, by in zip(own, (rows, cols), strict=True))
-        return Entries(*shifted, self.values)  # type: ignore[call-arg]
+        rows, cols = (xp.where(a < 0, -1, a + by) for a, by in zip(own, (rows, cols), strict=True))
+        return Entries(rows, cols, self.values)
 
     def where(self, keep: Any) -> "Entries":
         """The others become padding."""
@@ -56,11 +56,13 @@ class Entries(NamedTuple):
     def joined(cls, *parts: "Entries") -> "Entries":
         rows, cols, values = zip(*parts, strict=True)
         xp, *indices = host.numpy_or_jax(*rows, *cols)
-        dtype, (vp, *values) = jnp.result_type(*values), host.numpy_or_jax(values=values)
+        dtype, (vp, *arrays) = jnp.result_type(*values), host.numpy_or_jax(values=values)
+        if vp is jnp:  # a constant is on no mesh, which vmap needs of it to concatenate
+            arrays = [jnp.where(jnp.array(True), own, jnp.zeros((), own.dtype)) for own in arrays]
         return cls(
             xp.concatenate(indices[: len(parts)]),
             xp.concatenate(indices[len(parts) :]),
-            vp.concatenate([own.astype(dtype) for own in values]),
+            vp.concatenate([own.astype(dtype) for own in arrays]),
         )
 
 

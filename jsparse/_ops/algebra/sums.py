@@ -35,7 +35,8 @@ def add(A: Matrix, B: SparseMatrix, *, capacity: int | None = None) -> Matrix:
     check_sparse(op, "A", A)
     check_sparse(op, "B", B)
     _check_shapes(op, A, B)
-    return _union(op, *alike(op, A, B), as_capacity(op, capacity))
+    first, second = alike(op, A, B)
+    return _union(op, first, second, as_capacity(op, capacity))
 
 
 def plus(op: str, A: Any, B: Any) -> Any:
@@ -69,7 +70,7 @@ def plus(op: str, A: Any, B: Any) -> Any:
 
     def cut(A: Any, B: Any) -> Any:
         total, capacity = by_position(A, B), capacity_of(A)
-        rows = fitted_rows(*total.pattern._rows(op), capacity)
+        rows = fitted_rows(total.pattern.indptr, total.pattern.indices, capacity)
         pattern = DynamicPattern._build(*rows, total.shape, total.pattern.block_shape)
         return total._unchecked(total.values[:capacity], pattern), total.pattern.indptr[-1]
 

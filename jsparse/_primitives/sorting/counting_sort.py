@@ -33,6 +33,10 @@ def counting_sort(keys: Any, groups: int) -> tuple[Any, Any]:
 def _on_host(keys: np.ndarray, groups: int) -> tuple[np.ndarray, np.ndarray]:
     """SciPy's conversion from rows to columns is a stable counting sort."""
     count, keys = len(keys), np.where((keys < 0) | (keys >= groups), groups, keys)
+    if max(count, groups) < 2**15:  # NumPy sorts 16-bit keys by radix, and is quicker to start
+        ends = np.cumsum(np.bincount(keys, minlength=groups + 1), dtype=np.int32)
+        order = np.argsort(keys.astype(np.uint16), kind="stable")
+        return np.append(np.int32(0), ends[:-1]), order.astype(np.int32)
     one_per_row = (np.ones(count, bool), keys, np.arange(count + 1))
     columns = scipy.sparse.csr_array(one_per_row, shape=(count, groups + 1)).tocsc()
     return columns.indptr[:-1].astype(np.int32), columns.indices.astype(np.int32)

@@ -22,7 +22,7 @@ from jsparse._primitives import batching, dims
 from jsparse._primitives.index import INDEX_ARITY, Index
 from jsparse._primitives.primitive import Primitive, kernel_or_portable
 from jsparse._primitives.sorting.search import find_slots
-from jsparse._primitives.spgemm.terms import Terms, fold_terms, walked
+from jsparse._primitives.spgemm.terms import Rows, Terms, fold_terms
 from jsparse._sharding.shards import ShardingRule
 
 spgemm_p = Primitive("spgemm")
@@ -49,7 +49,7 @@ def _split(operands: Any) -> tuple[Index, Index, Index, Any, Any]:
     return out, left, right, operands[-2], operands[-1]
 
 
-def _abstract_eval(*avals: Any, transposed: tuple[bool, bool], **_: Any) -> Any:
+def _abstract_eval(*avals: Any, transposed: tuple[bool, bool], **__: Any) -> Any:
     out, _, _, left, right = _split(avals)
     block = left.shape[-1 if transposed[0] else -2], right.shape[-2 if transposed[1] else -1]
     batch = dims.broadcast_batch("spgemm", avals, _CORE_RANKS)
@@ -76,7 +76,7 @@ def _transpose(cotangent: Any, *operands: Any, transposed: Any, looked_up: Role)
     roles, indices, blocks, flags = zip(*factors, strict=True)
     new_roles: dict[str, Role] = {roles[0]: "left", roles[1]: "right"}
     gradient = bind_spgemm(
-        (left if is_left else right, *indices),
+        (left if is_left else right, indices[0], indices[1]),
         *blocks,
         transposed=flags,
         looked_up=new_roles.get(looked_up, "out"),
@@ -97,21 +97,27 @@ def _batch(operands: Any, mapped: Any, **params: Any) -> tuple[jax.Array, int]:
     return spgemm_p.apply(*whole, **params), 0
 
 
+def _by_rows(index: Index, blocks: jax.Array, transposed: bool) -> tuple[Rows, jax.Array]:
+    if not transposed:
+        return Rows(index.indptr, index.indices, index.columns), blocks
+    rows = Rows(index.column_indptr, index.column_indices, index.rows)
+    return rows, blocks[index.column_slots].mT
+
+
 def _portable_single(*operands: Any, transposed: tuple[bool, bool], **_: Any) -> jax.Array:
     out, left, right, a, b = _split(operands)
-    a, b = (x.mT if flag else x for x, flag in zip((a, b), transposed, strict=True))
+    (left_rows, a), (right_rows, b) = map(_by_rows, (left, right), (a, b), transposed)
     wide = accumulator_dtype(a.dtype)
 
     def add(sums: jax.Array, terms: Terms) -> jax.Array:
         slots = find_slots(out.indptr, out.indices, terms.rows, terms.cols)
-        factors = a[terms.left_slots].astype(wide), b[terms.right_slots].astype(wide)
+        factors = a[terms.left_entries].astype(wide), b[terms.right_entries].astype(wide)
         products = jnp.matmul(*factors, precision="highest")
         return sums.at[slots].add(products, mode="drop", wrap_negative_indices=False)
 
     sums = jnp.zeros((out.capacity, a.shape[1], b.shape[2]), wide)
-    walks = walked(left, transposed[0]), walked(right, transposed[1])
     chunk = max(left.capacity, 2**14 // max(1, a[0].size))
-    return fold_terms(add, sums, *walks, chunk, a, b, out.indices).astype(a.dtype)
+    return fold_terms(add, sums, left_rows, right_rows, chunk, a, b, out.indices).astype(a.dtype)
 
 
 def _portable(*operands: Any, **params: Any) -> jax.Array:
@@ -135,9 +141,11 @@ def _native(kernel: Kernel, ctx: Any, *operands: Any, transposed: Any, looked_up
     given = [*out.walked(is_swapped)]
     for index, by_columns, blocks in first, second:
         given += [*index.walked(by_columns), blocks]
+    arrays, avals = zip(*given, strict=True)
     return kernel.emit(
         ctx,
-        *zip(*given, strict=True),
+        arrays,
+        avals,
         depth=np.int64(columns(*first[:2])),
         cols=np.int64(columns(out, is_swapped)),
         out_transposed=is_swapped,

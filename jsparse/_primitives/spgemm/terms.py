@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jsparse._primitives.index import Index, coordinates, slot_rows
+from jsparse._primitives.index import slot_rows
 from jsparse._sharding.explicit import vary_together
 
 
@@ -15,23 +15,23 @@ class Terms(NamedTuple):
 
     rows: jax.Array
     cols: jax.Array
-    left_slots: jax.Array
-    right_slots: jax.Array
+    left_entries: jax.Array  # positions in `indices`
+    right_entries: jax.Array
 
 
-def walked(index: Index, transposed: bool) -> tuple[Index, jax.Array]:
-    """The index of the matrix or of its transpose, for walking by rows, and its entries' slots."""
-    if not transposed:
-        return index, jnp.arange(index.capacity, dtype=jnp.int32)
-    by_column = index.column_indptr, index.column_indices
-    return Index(*by_column, index.indptr, None, None), index.column_slots
+class Rows(NamedTuple):
+    """A matrix's rows, or those of its transpose."""
+
+    indptr: jax.Array
+    indices: jax.Array
+    columns: int
 
 
 def fold_terms(
     step: Callable[[Any, Terms], Any],
     carry: Any,
-    left: tuple[Index, jax.Array],
-    right: tuple[Index, jax.Array],
+    left: Rows,
+    right: Rows,
     chunk: int,
     *like: jax.Array,
 ) -> Any:
@@ -39,9 +39,9 @@ def fold_terms(
 
     The carry varies across a `shard_map` wherever the patterns or `like` do.
     """
-    (left_index, left_slots), (right_index, right_slots) = left, right
-    rows, depths = coordinates(left_index)
-    offsets = jnp.clip(right_index.indptr, 0, right_index.capacity)
+    rows, depths = slot_rows(left.indptr, len(left.indices)), left.indices
+    is_entry = (rows >= 0) & (rows < len(left.indptr) - 1) & (depths >= 0) & (depths < left.columns)
+    offsets = jnp.clip(right.indptr, 0, len(right.indices))
     first, end = (offsets.at[depths + i].get(mode="clip") for i in (0, 1))
     positions = jnp.arange(chunk, dtype=jnp.int32)
 
@@ -51,13 +51,13 @@ def fold_terms(
         ends = jnp.cumsum(jnp.clip(end - cursors, 0, chunk), dtype=jnp.int32)
         starts = jnp.pad(jnp.minimum(jax.lax.cummax(ends), chunk), (1, 0))
         owners = jnp.minimum(slot_rows(starts, chunk), len(rows) - 1)
-        entries = jnp.clip((cursors - starts[:-1])[owners] + positions, 0, len(right_slots) - 1)
-        cols = right_index.indices[entries]
-        is_term = (positions < starts[-1]) & (cols >= 0) & (cols < right_index.columns)
-        places = (jnp.where(is_term, own, -1) for own in (rows[owners], cols))
-        terms = Terms(*places, left_slots[owners], right_slots[entries])
+        entries = jnp.clip((cursors - starts[:-1])[owners] + positions, 0, len(right.indices) - 1)
+        cols = right.indices[entries]
+        is_term = (positions < starts[-1]) & (cols >= 0) & (cols < right.columns)
+        own_rows, cols = (jnp.where(is_term, own, -1) for own in (rows[owners], cols))
+        terms = Terms(own_rows, cols, owners, entries)
         return cursors + jnp.diff(starts), step(carry, terms)
 
-    state = jnp.where(rows < 0, end, first), carry
+    state = jnp.where(is_entry, first, end), carry
     state = jax.tree.map(lambda leaf: vary_together(leaf, rows, end, *like)[0], state)
     return jax.lax.while_loop(lambda state: (state[0] < end).any(), take_chunk, state)[1]

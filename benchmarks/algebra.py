@@ -1,0 +1,154 @@
+"""Sparse algebra: the product of two sparse matrices, aggregation, and building a graph."""
+
+import functools
+import itertools
+import statistics
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+import jsparse
+from benchmarks import csr, harness, matrices, report
+from benchmarks.harness import Entrant
+
+
+def _row(
+    name: str, times: Mapping[str, float], own: str, peer: str, target: float | None
+) -> list[str]:
+    speedup = report.ratio(times.get(peer), times.get(own))
+    cells = report.milliseconds(times.get(own)), f"{report.milliseconds(times.get(peer))} {peer}"
+    return [name, *cells, report.verdict(speedup, target, "x")]
+
+
+def _race_products(matrix: Any) -> dict[str, float]:
+    matrix = scipy.sparse.csr_array(abs(matrix), dtype=np.float32)
+    matrix.sum_duplicates()
+    matrix.data = np.random.default_rng(0).uniform(1, 2, matrix.nnz).astype(np.float32)
+    ones = np.ones(matrix.shape[0])
+    expected, A = matrix @ (matrix.T @ ones), jsparse.CSR.from_scipy(matrix)
+    pattern = (A @ A.T).pattern
+
+    def entrant(
+        run: Any, read: Any = lambda values: jsparse.CSR(values, pattern).to_scipy()
+    ) -> Any:
+        return lambda: Entrant(run, expected, lambda output: read(output) @ ones)
+
+    def with_torch() -> Entrant:
+        import torch
+
+        warnings.filterwarnings("ignore", "Sparse .* (tensor support|invariant checks)")
+        both = [own.tocsr() for own in (matrix, matrix.T)]
+        a, b = (
+            torch.sparse_csr_tensor(own.indptr, own.indices, own.data, own.shape) for own in both
+        )
+        return Entrant(lambda: a @ b, expected, lambda c: c.double() @ torch.from_numpy(ones))
+
+    traced = jax.jit(lambda A: jsparse.spgemm(A, A.T, capacity=pattern.capacity).values)
+    return harness.race(
+        {
+            "jsparse/known": entrant(functools.partial(jax.jit(lambda A: (A @ A.T).values), A)),
+            "jsparse/new": entrant(lambda: (A @ A.T).values),
+            "jsparse/traced": entrant(functools.partial(traced, A.dynamic())),
+            "scipy": entrant(lambda: matrix @ matrix.T, lambda product: product),
+            "torch": with_torch,
+        }
+    )
+
+
+def _product_rows() -> Iterator[list[str]]:
+    cases = {
+        "known pattern": ("known", 2),
+        "finding the pattern": ("new", 0.5),
+        "traced pattern": ("traced", None),
+    }
+    groups = {
+        "real matrices": [own for own in csr.real_matrices("matrices").values() if own.nnz > 10_000]
+    }
+    if harness.selected("stencil"):
+        groups = {"stencil": [matrices.stencil(40)], **groups}
+    for name, group in groups.items():
+        if races := list(map(_race_products, group)):
+            times = {key: statistics.geometric_mean(own[key] for own in races) for key in races[0]}
+            for label, (own, target) in cases.items():
+                yield _row(f"`A @ A.T`, {name}, {label}", times, f"jsparse/{own}", "scipy", target)
+            yield _row(f"`A @ A.T`, {name}, known pattern", times, "jsparse/known", "torch", None)
+
+
+def _aggregate_rows(
+    edges: int = 1_000_000, nodes: int = 100_000, dim: int = 64
+) -> Iterator[list[str]]:
+    rng = np.random.default_rng(0)
+    rows, messages = (
+        np.sort(rng.integers(nodes, size=edges)),
+        rng.standard_normal((edges, dim), np.float32),
+    )
+    pattern = jsparse.Pattern.from_coo(rows, np.zeros(edges, int), (nodes, 1)).dynamic()
+    sums = (
+        scipy.sparse.csr_array((np.ones(edges), (rows, np.arange(edges))), (nodes, edges))
+        @ messages
+    )
+    segment_sum = functools.partial(
+        jax.ops.segment_sum, num_segments=nodes, indices_are_sorted=True
+    )
+
+    def entrant(function: Any, index: Any, gradient: bool) -> Entrant:
+        def loss(*arguments: Any) -> jax.Array:
+            return (function(*arguments) ** 2).sum() / 2
+
+        run = jax.jit(jax.grad(loss) if gradient else function)
+        return Entrant(
+            functools.partial(run, jnp.asarray(messages), index), sums[rows] if gradient else sums
+        )
+
+    for label, gradient, target in (
+        ("`aggregate`", False, 1.5),
+        ("`aggregate` and its gradient", True, 1),
+    ):
+        times = harness.race(
+            {
+                "jsparse": functools.partial(entrant, jsparse.aggregate, pattern, gradient),
+                "segment_sum": functools.partial(entrant, segment_sum, jnp.asarray(rows), gradient),
+            }
+        )
+        yield _row(label, times, "jsparse", "segment_sum", target)
+
+
+def _building_row(edges: int = 5000, nodes: int = 1000) -> list[str]:
+    """Every call has another number of edges, of which the last have no weight."""
+    rows, cols = np.random.default_rng(0).integers(nodes, size=(2, 2 * edges))
+    weights, shape = np.float32(np.arange(2 * edges) < edges), (nodes, nodes)
+    expected, counts = np.bincount(rows, weights, nodes), itertools.cycle(range(edges, edges + 999))
+
+    def ours() -> Any:
+        n = next(counts)
+        return [jsparse.CSR.from_coo(rows[:n], cols[:n], weights[:n], shape, capacity=8192)]
+
+    def theirs() -> Any:
+        n = next(counts)
+        return scipy.sparse.coo_array((weights[:n], (rows[:n], cols[:n])), shape).tocsr()
+
+    times = harness.race(
+        {
+            "jsparse": lambda: Entrant(ours, expected, lambda built: built[0].sum(1)),
+            "scipy": lambda: Entrant(theirs, expected, lambda built: built.sum(1)),
+        }
+    )
+    return _row("Building a graph of 5,000 edges", times, "jsparse", "scipy", None)
+
+
+def _rows() -> Iterator[list[str]]:
+    yield from _product_rows()
+    if harness.selected("aggregate"):
+        yield from _aggregate_rows()
+    if harness.selected("building"):
+        yield _building_row()
+
+
+def table() -> None:
+    header = ("Workload", "jsparse", "Peer", "Speed-up (target)")
+    report.table("Sparse algebra", "Milliseconds, in float32.", header, _rows())
