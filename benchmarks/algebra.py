@@ -16,6 +16,9 @@ import jsparse
 from benchmarks import csr, harness, matrices, report
 from benchmarks.harness import Entrant
 
+# A data loader builds many graphs in a row.
+_GRAPHS = 32
+
 
 def _row(
     name: str, times: Mapping[str, float], own: str, peer: str, target: float | None
@@ -119,25 +122,27 @@ def _aggregate_rows(
 
 
 def _building_row(edges: int = 5000, nodes: int = 1000) -> list[str]:
-    """Every call has another number of edges, of which the last have no weight."""
+    """Each graph has another number of edges, of which the last have no weight."""
     rows, cols = np.random.default_rng(0).integers(nodes, size=(2, 2 * edges))
     weights, shape = np.float32(np.arange(2 * edges) < edges), (nodes, nodes)
     expected, counts = np.bincount(rows, weights, nodes), itertools.cycle(range(edges, edges + 999))
 
     def ours() -> Any:
         n = next(counts)
-        return [jsparse.CSR.from_coo(rows[:n], cols[:n], weights[:n], shape, capacity=8192)]
+        return jsparse.CSR.from_coo(rows[:n], cols[:n], weights[:n], shape, capacity=8192)
 
     def theirs() -> Any:
         n = next(counts)
         return scipy.sparse.coo_array((weights[:n], (rows[:n], cols[:n])), shape).tocsr()
 
-    times = harness.race(
-        {
-            "jsparse": lambda: Entrant(ours, expected, lambda built: built[0].sum(1)),
-            "scipy": lambda: Entrant(theirs, expected, lambda built: built.sum(1)),
-        }
-    )
+    def entrant(build: Any) -> Entrant:
+        return Entrant(
+            lambda: [build() for _ in range(_GRAPHS)], expected, lambda all: all[0].sum(1)
+        )
+
+    builders = {"jsparse": ours, "scipy": theirs}
+    race = harness.race({name: functools.partial(entrant, own) for name, own in builders.items()})
+    times = {name: time / _GRAPHS for name, time in race.items()}
     return _row("Building a graph of 5,000 edges", times, "jsparse", "scipy", None)
 
 

@@ -105,7 +105,7 @@ def concrete_matrix(op: str, name: str, matrix: Any) -> np.ndarray:
     if checks.is_traced(matrix):
         raise TypeError(
             f"{op}: {name} is traced, so the number of entries is unknown. Convert it outside jit "
-            "and grad. Inside them, give from_dense a capacity."
+            "and grad. Inside them, give from_dense a capacity, or from_coo the positions."
         )
     if matrix.ndim != 2:
         raise ValueError(f"{op}: {name} must have 2 axes, got {checks.describe(matrix)}.")

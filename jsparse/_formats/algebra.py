@@ -5,13 +5,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, overload
 
 import jax
 
-from jsparse._common.types import ArrayLike, Scalar, ShapeLike
+from jsparse._common.types import ArrayLike, Scalar
 
 if TYPE_CHECKING:
     from jax.experimental import sparse
-
-    from jsparse._formats.compressed import BSR, CSR
-    from jsparse._formats.matrix import SparseMatrix
 
 Axis = int | tuple[int, ...] | None
 
@@ -26,19 +23,19 @@ class Algebra:
     __iter__ = None
 
     @overload
-    def __matmul__(self, other: "SparseMatrix") -> Self: ...
+    def __matmul__(self, other: "Algebra") -> Self: ...
     @overload
     def __matmul__(self, other: ArrayLike) -> jax.Array: ...
-    def __matmul__(self, other: "ArrayLike | SparseMatrix") -> jax.Array | Self:
+    def __matmul__(self, other: "ArrayLike | Algebra") -> jax.Array | Self:
         return self._ops.matmul(self, other)
 
     def __rmatmul__(self, other: ArrayLike) -> jax.Array:
         return self._ops.matmul(other, self)
 
-    def __add__(self, other: "SparseMatrix") -> Self:
+    def __add__(self, other: "Algebra") -> Self:
         return self._ops.plus("+", self, other)
 
-    def __sub__(self, other: "SparseMatrix") -> Self:
+    def __sub__(self, other: "Algebra") -> Self:
         return self._ops.plus("-", self, other)
 
     # These let `sum` start from 0, and refuse the rest, for which NumPy's error would mislead.
@@ -48,7 +45,7 @@ class Algebra:
     def __rsub__(self, other: int) -> Self:
         return -self._ops.plus("-", self, other)
 
-    def __mul__(self, other: "ArrayLike | SparseMatrix") -> Self:
+    def __mul__(self, other: "ArrayLike | Algebra") -> Self:
         return self._ops.times("*", self, other)
 
     __rmul__ = __mul__
@@ -65,7 +62,7 @@ class Algebra:
     def __abs__(self) -> Self:
         return self._ops.map_entries("abs", self, abs)
 
-    def __getitem__(self, key: object) -> Any:
+    def __getitem__(self, key: object) -> Self | jax.Array:
         return self._ops.index(self, key)
 
     @property
@@ -129,18 +126,6 @@ class Algebra:
     def eliminate_zeros(self) -> Self:
         """Returns the matrix without its stored zeros, or blocks of zeros, as `filter` would."""
         return self._ops.eliminate_zeros(self)
-
-    def to_csr(self) -> "CSR":
-        """Returns the matrix as a `CSR`, with an entry for every element of every block."""
-        return self._ops.to_csr(self)
-
-    def to_bsr(self, block_shape: ShapeLike, *, capacity: int | None = None) -> "BSR":
-        """Returns the matrix as a `BSR`, with a block wherever it has an entry.
-
-        With a dynamic pattern, or a `capacity`, the result is dynamic. By default it then has room
-        for a block for each slot.
-        """
-        return self._ops.to_bsr(self, block_shape, capacity)
 
     def to_jax_sparse(self) -> "sparse.BCOO":
         """Returns the matrix as a `BCOO` of `jax.experimental.sparse`, traced or not."""

@@ -10,6 +10,7 @@ from jsparse._common import checks, host, index_checks
 from jsparse._common.types import ArrayLike, SciPySparse, Shape, ShapeLike
 from jsparse._formats import canonical, orders, slot_values
 from jsparse._formats import pattern as patterns
+from jsparse._formats.algebra import Algebra
 from jsparse._formats.capacity import as_capacity, fitted_rows, guarded, resized
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.pattern import Pattern
@@ -22,7 +23,23 @@ if TYPE_CHECKING:
 _Matrix = TypeVar("_Matrix", bound=SparseMatrix)
 
 
-class CSR(SparseMatrix):
+class _Conversions(Algebra):
+    """Between the two formats."""
+
+    def to_csr(self) -> "CSR":
+        """Returns the matrix as a `CSR`, with an entry for every element of every block."""
+        return self._ops.to_csr(self)
+
+    def to_bsr(self, block_shape: ShapeLike, *, capacity: int | None = None) -> "BSR":
+        """Returns the matrix as a `BSR`, with a block wherever it has an entry.
+
+        With a dynamic pattern, or a `capacity`, the result is dynamic. By default it then has room
+        for a block for each slot.
+        """
+        return self._ops.to_bsr(self, block_shape, capacity)
+
+
+class CSR(SparseMatrix, _Conversions):
     """A sparse matrix of single numbers, stored in compressed sparse rows.
 
     A `CSR` is a pytree. With a static pattern its only leaf is `values`, so `jax.grad` returns a
@@ -119,7 +136,7 @@ class CSR(SparseMatrix):
         return scipy.sparse.csr_array(self._scipy_parts(), shape=self.shape)
 
 
-class BSR(SparseMatrix):
+class BSR(SparseMatrix, _Conversions):
     """A sparse matrix of dense blocks, stored in compressed sparse rows of blocks.
 
     A `BSR` works as a `CSR` does. Any block shape that divides the matrix is allowed, and the

@@ -54,26 +54,23 @@ class SciPyTest(manual.TestCase):
     def test_operations(self):
         a, d = scipy.sparse.csr_array(DENSE), normal(6)
         A = follow("CSR.from_scipy(a)", a=a)
-        rows, cols = A.pattern.coordinates()
         values = {"A": A, "B": 2 * A, "dense": d, "i": 1, "j": 3, "axis": 0, "x": d}
         for expression, expected in {
             "A @ x": scipy.sparse.csr_matrix(a) * d,
             "A + B": a + 2 * a,
-            "A.with_values(A.values * values_at(jnp.broadcast_to(dense, A.shape), A.pattern))": (
-                a.multiply(d)
-            ),
-            "A.sum(axis) / A.shape[axis]": a.mean(0),
+            "A * dense": a.multiply(d),
+            "A.mean(axis)": a.mean(0),
             "concatenate([A, B])": scipy.sparse.vstack([a, 2 * a]),
             "concatenate([A, B], axis=1)": scipy.sparse.hstack([a, 2 * a]),
-            "split_matrix(A, [i, j])[1]": a[1:3],
-            "split_matrix(A, [i, j], axis=1)[1]": a[:, 1:3],
+            "A[i:j]": a[1:3],
+            "A[:, i:j]": a[:, 1:3],
         }.items():
             self.check(expression, expected, **values)
         left, right = scipy.sparse.diags_array(d[:4]) @ a, a @ scipy.sparse.diags_array(d)
-        self.check("A.with_values(A.values * d[rows])", left, A=A, d=d, rows=rows)
-        self.check("A.with_values(A.values * d[cols])", right, A=A, d=d, cols=cols)
+        self.check("A * d[:, None]", left, A=A, d=d[:4])
+        self.check("A * d[None, :]", right, A=A, d=d)
         for own in (a, scipy.sparse.csr_array((4, 6))):
-            self.assertEqual(follow("len(A.to_coo()[0])", A=CSR.from_scipy(own)), own.nnz)
+            self.assertEqual(follow("A.nnz", A=CSR.from_scipy(own)), own.nnz)
 
     def test_conjugate_gradients_stop_at_the_same_step(self):
         a, b = scipy.sparse.diags_array(np.arange(1.0, 10)), normal(9)

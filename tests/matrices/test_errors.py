@@ -73,6 +73,7 @@ VALUE_ERRORS = {
         ones((4, 4)), (3, 3)
     ),
     "dynamic: capacity 2 cannot hold the 3 slots...Pass 3 or more": lambda: A().dynamic(2),
+    "*: the shapes (2, 3) and (2,) do not broadcast...d[:, None]": lambda: A() * ones(2),
     "sum: axis must be 0, 1, both or None, got 2": lambda: A().sum(2),
     "spmm: cannot multiply sparse (2, 3) by dense (5, 3)...try x @ A.T": lambda: A() @ ones((5, 3)),
     "spmm: cannot multiply dense (2, 5) by sparse (2, 3)...try A.T @ x": lambda: ones((2, 5)) @ A(),
@@ -111,7 +112,6 @@ TYPE_ERRORS = {
     "BSR.from_scipy: a csr_array has no blocks. Pass block_shape": lambda: BSR.from_scipy(SCIPY),
     "from_jax_sparse: expected a BCOO or a BCSR": lambda: CSR.from_jax_sparse(SCIPY),
     "A CSR does not become dense implicitly. Use .to_dense()": lambda: np.asarray(A()),
-    "*: the shapes (2, 3) and (2,) do not broadcast...d[:, None]": lambda: A() * ones(2),
     "+: a sparse matrix and int would give a full matrix...to_dense": lambda: A() + 1,
     "+: a sparse matrix and float64[2, 3] would give": lambda: ones((2, 3)) + A(),
     "-: a sparse matrix and int would give": lambda: 1 - A(),

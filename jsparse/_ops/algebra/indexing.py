@@ -61,7 +61,8 @@ def _from_start(op: str, indices: Any, size: int) -> Any:
         index_checks.report_to_checkify(indices, size)
         return jnp.where((indices >= 0) & (indices < size), indices, -1)
     if (wrong := indices[(indices < -size) | (indices >= size)]).size:
-        raise _OutOfRangeError(f"{op}: the index {wrong[0]} is out of range for an axis of {size}.")
+        error = ValueError if op == "take" else _OutOfRangeError
+        raise error(f"{op}: the index {wrong[0]} is out of range for an axis of {size}.")
     return indices.astype(np.int64) % max(size, 1)
 
 

@@ -62,7 +62,7 @@ def traced(
 
 def _abstract_eval(*avals: Any, capacity: int, **_: Any) -> list[Any]:
     *batch, offsets = dims.dims_of(avals[0])
-    cores = [dims.Dim(offsets.size)], [dims.Dim(capacity)], []
+    cores: Any = [dims.Dim(offsets.size)], [dims.Dim(capacity)], []
     return [dims.result_aval(avals, [*batch, *core], jnp.dtype("int32")) for core in cores]
 
 
