@@ -5,7 +5,6 @@ from typing import Any
 import jax.numpy as jnp
 
 from jsparse._common import checks, host, index_checks, scalar_checks
-from jsparse._native import compat
 
 
 def as_capacity(op: str, capacity: Any) -> int | None:
@@ -19,7 +18,8 @@ def as_capacity(op: str, capacity: Any) -> int | None:
 def guarded(op: str, values: Any, needed: Any, fix: str = "Pass a larger capacity.") -> Any:
     """Returns `values` if they have a slot for each of `needed` entries.
 
-    Otherwise a concrete count raises. A traced one gives NaN values, and `checkify` reports it.
+    Otherwise a concrete count raises. A traced one gives NaN values, and `checkify.index_checks`
+    reports it.
     """
     capacity = len(values)
     if not checks.is_traced(needed):
@@ -33,10 +33,15 @@ def guarded(op: str, values: Any, needed: Any, fix: str = "Pass a larger capacit
             f"{op}: the result may outgrow its capacity of {capacity}, and {values.dtype} values "
             "have no NaN to show that. Convert them to floats, or leave room for every entry."
         )
-    message = f"{op}: the result needs a capacity of {{}}, but has {capacity}. {fix}"
-    compat.debug_check(needed <= capacity, message, needed)
-    index_checks.report_to_checkify(needed, capacity + 1)
-    return jnp.where(needed <= capacity, host.to_device(values), jnp.nan)
+    fits = needed <= capacity
+    # The report says that the index `needed` is out of bounds for a size of `capacity`.
+    index_checks.report_to_checkify(jnp.where(fits, 0, needed), capacity)
+    return nan_unless(fits, host.to_device(values))
+
+
+def nan_unless(condition: Any, values: Any) -> Any:
+    """A product, so that the gradient is NaN too."""
+    return values * jnp.where(condition, 1.0, jnp.nan)
 
 
 def resized(array: Any, capacity: int) -> Any:

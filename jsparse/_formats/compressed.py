@@ -288,7 +288,8 @@ def _nonzero_blocks(op: str, matrix: Any, block_shape: Any, capacity: Any) -> tu
         ranks = jnp.minimum(jnp.where(mask, jnp.cumsum(mask) - 1, capacity), capacity)
         positions = jnp.arange(mask.size, dtype=jnp.int32)
         slots = jnp.full(capacity + 1, -1, jnp.int32).at[ranks].set(positions)[:-1]
-        blocks = guarded(op, slot_values.keep(slots >= 0, blocks[slots]), mask.sum())
+        blocks = slot_values.keep(slots >= 0, resized(blocks, max(mask.size, 1))[slots])
+        blocks = blocks if capacity >= mask.size else guarded(op, blocks, mask.sum())
     else:
         slots = np.flatnonzero(mask)
         blocks = checks.as_data(op, "the matrix", blocks[slots])

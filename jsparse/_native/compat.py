@@ -15,7 +15,6 @@ from jax.core import ShapedArray as ShapedArray
 from jax.core import Tracer as Tracer
 from jax.core import max_dim as max_dim
 from jax.core import min_dim as min_dim
-from jax.experimental.checkify import debug_check as debug_check
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import source_info_util

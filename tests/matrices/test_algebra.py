@@ -172,8 +172,8 @@ def path_graph():
     return CSR.from_coo([0, 1], [1, 2], [1.0, 1.0], (3, 3))
 
 
-def error_of(function, *arguments, errors=checkify.user_checks):
-    return checkify.checkify(jax.jit(function), errors)(*arguments)[0].get()
+def error_of(function, *arguments):
+    return checkify.checkify(jax.jit(function), checkify.index_checks)(*arguments)[0].get()
 
 
 class SizeTest(base.TestCase):
@@ -221,8 +221,50 @@ class SizeTest(base.TestCase):
     def test_traced_entries_that_do_not_fit_are_reported(self, function, needed):
         A = path_graph().dynamic()
         self.assertTrue(np.isnan(jax.jit(function)(A).values).all())
-        self.assertIn(f"needs a capacity of {needed},", error_of(function, A))
-        self.assertIn(f"index {needed} ", error_of(function, A, errors=checkify.index_checks))
+        self.assertIn(f"index {needed} ", error_of(function, A))
+
+    def test_an_overflow_reaches_the_gradient(self):
+        A = path_graph().dynamic()
+        gradient = jax.jit(jax.grad(lambda v, p: (CSR(v, p) + CSR(v, p).T).sum()))
+        self.assertTrue(np.isnan(gradient(A.values, A.pattern)).any())
+
+    @pytest.mark.slow
+    def test_a_sum_of_equal_traced_patterns_works_wherever_it_was_released(self):
+        A = CSR.from_dense(np.float32([[1, 2], [3, 4]])).dynamic()
+        add, expected = jax.jit(lambda A, B: (A + B).values), [2, 4, 6, 8]
+        exported = jax.export.export(add, disabled_checks=jsparse.disabled_export_checks())(A, A)
+        self.assert_equal(jax.export.deserialize(exported.serialize()).call(A, A), expected)
+        weak = A.with_values(jnp.full(4, 1.0))
+        self.assertEqual(jax.jit(operator.sub)(A.astype("bfloat16"), weak).dtype, "bfloat16")
+        with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
+            sharded = A.with_values(jax.device_put(A.values, jax.P("x")))
+            self.assert_equal(add(sharded, sharded), expected)
+            stack = jax.tree.map(lambda leaf: jax.device_put(np.stack([leaf] * 2), jax.P("x")), A)
+            each = jax.shard_map(jax.vmap(add), out_specs=jax.P("x"))
+            self.assert_equal(jax.jit(each)(stack, stack), [expected] * 2)
+
+            def one(stack):
+                return add(A, jax.tree.map(lambda leaf: leaf[0], stack))
+
+            self.assert_equal(
+                jax.jit(jax.shard_map(one, out_specs=jax.P("x")))(stack), expected * 2
+            )
+
+    def test_a_long_row_does_not_make_a_result_dense(self):
+        n = 50_000
+        row, star = (
+            CSR.from_coo(np.zeros(n, int), np.arange(n), np.ones(n), (m, n)) for m in (1, n)
+        )
+        self.assertEqual((jsparse.eye(n) * row).nnz, n)
+        self.assertLessEqual(jax.eval_shape(lambda i: star[i], np.arange(n)).values.size, 4 * n)
+
+    def test_integers_that_are_sure_to_fit(self):
+        for dense in np.eye(2, dtype=int), np.zeros((0, 3), int):
+            self.assert_equal(
+                jax.jit(lambda x: CSR.from_dense(x, capacity=4).to_dense())(dense), dense
+            )
+        A = path_graph().astype(int).dynamic()
+        self.assertEqual(jax.jit(lambda A: jsparse.spgemm(A, A, capacity=4))(A).nnz, 1)
 
     def test_concrete_entries_that_do_not_fit_raise(self):
         A = path_graph()
@@ -377,6 +419,16 @@ class SemanticsTest(base.TestCase):
                     1e-2 if "16" in dtype else 1e-6,
                 )
 
+    def test_half_precision_duplicates_are_summed_in_float32(self):
+        A = CSR.from_coo([0, 0], [0, 0], np.float16([6e4, 6e4]), (1, 1))
+        self.assert_equal((A @ CSR.from_dense(np.float16([[0.25]]))).values, [3e4])
+
+    def test_a_traced_exponent_that_would_fill_the_matrix_gives_nan(self):
+        power = jax.jit(lambda A, p: (A**p).values)
+        np.testing.assert_array_equal(
+            [power(path_graph(), p) for p in (2.0, -1.0)], [[1, 1], [np.nan] * 2]
+        )
+
     def test_extremes_count_absent_entries_only_where_there_are_some(self):
         A = CSR.from_coo([0, 0, 0, 1, 2], [0, 0, 1, 0, 1], [-1, -2, -4, -5, np.nan], (3, 2))
         np.testing.assert_array_equal(A.max(1), [-3, 0, np.nan])
@@ -405,7 +457,7 @@ class SemanticsTest(base.TestCase):
         self.assert_close(run(sample.sparse(), rows), (expected, expected[:, 1], expected[0]))
         self.assertIn(
             "index 9 ",
-            error_of(operator.getitem, sample.sparse(), rows, errors=checkify.index_checks),
+            error_of(operator.getitem, sample.sparse(), rows),
         )
 
     def test_whole_blocks_stay_blocks(self):

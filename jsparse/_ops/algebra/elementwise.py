@@ -11,6 +11,7 @@ from jsparse._common import checks, host, scalar_checks
 from jsparse._common.dtypes import accumulator_dtype
 from jsparse._common.types import Shape
 from jsparse._formats import slot_values, slots
+from jsparse._formats.capacity import nan_unless
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.slots import Matrix
 from jsparse._ops.algebra.convert import alike, sum_duplicates, to_csr
@@ -40,10 +41,14 @@ def times(op: str, A: Any, other: Any) -> Any:
             "the columns, give a vector d, and for the rows d[:, None]. To change the stored "
             "values slot by slot, use A.with_values."
         ) from None
+    if not isinstance(other, SparseMatrix):
+        return _scaled(op, _broadcast(op, A, (rows, cols)), other)
+    A, other = (other, A) if other.shape == (rows, cols) != A.shape else (A, other)
     A = _broadcast(op, A, (rows, cols))
-    if isinstance(other, SparseMatrix):
-        return _intersection(op, *alike(op, A, _broadcast(op, other, (rows, cols))))
-    return _scaled(op, A, other)
+    if other.shape != A.shape:
+        A, other = to_csr(A, op), to_csr(other, op)
+    first, second = alike(op, A, other)
+    return _intersection(op, first, second)
 
 
 def _broadcast(op: str, A: Any, shape: Shape) -> Any:
@@ -85,9 +90,18 @@ def _spread(index: Index, vector: jax.Array, block_shape: Shape, by_column: bool
 
 
 def _intersection(op: str, A: Matrix, B: Matrix) -> Matrix:
-    fewer, more = sorted((sum_duplicates(A, op), sum_duplicates(B, op)), key=capacity_of)
+    """`B` may be a single row or column, which is looked up and not repeated."""
+    fewer, more = sum_duplicates(A, op), sum_duplicates(B, op)
+    if A.shape == B.shape and capacity_of(more) < capacity_of(fewer):
+        fewer, more = more, fewer
     entries = Entries.of(op, fewer)
-    found = find_slots(*more.pattern._rows(op), entries.rows, entries.cols)
+    xp, *places = host.numpy_or_jax(entries.rows, entries.cols)
+    rows, cols = (
+        xp.minimum(own, 0) if size == 1 else own
+        for own, size in zip(places, more.shape, strict=True)
+    )
+    indptr, indices = more.pattern._rows(op)
+    found = find_slots(indptr, indices, rows, cols)
     xp, found = host.numpy_or_jax(found)
     # Both factors are cleared where there is no partner, so that neither meets the other's NaN.
     others = host.to_device(replicated(more.values))[host.unfoldable(xp.maximum(found, 0))]
@@ -130,19 +144,23 @@ def map_entries(op: str, A: Matrix, function: Callable[[jax.Array], jax.Array]) 
         raise ValueError(
             f"{op}: the function must keep the shape {values.shape}, got {result.shape}."
         )
-    if op == "map":
-        _check_keeps_zero(op, function, values)
+    result = _unless_filling(op, function, values, result)
     return A._unchecked(result if is_plain else slot_values.keep(first, result), pattern)
 
 
-def _check_keeps_zero(
-    op: str, function: Callable[[jax.Array], jax.Array], values: jax.Array
-) -> None:
+def _unless_filling(
+    op: str, function: Callable[[jax.Array], jax.Array], values: jax.Array, result: jax.Array
+) -> jax.Array:
+    """Returns `result` if the function keeps 0. If only a trace shows that it does not, NaN."""
     with jax.ensure_compile_time_eval():
         at_zero = function(jnp.zeros((1, *values.shape[1:]), values.dtype))
-    if not checks.is_traced(at_zero) and np.any(np.asarray(at_zero) != 0):
+    if checks.is_traced(at_zero):
+        is_float = jnp.issubdtype(result.dtype, jnp.inexact)
+        return nan_unless((at_zero == 0).all(), result) if is_float else result
+    if np.any(np.asarray(at_zero) != 0):
         raise ValueError(
             f"{op}: the function does not keep 0 as it is, so it would fill the matrix. For a "
             "dense result, use .to_dense(). To change only the stored values, use "
             "A.with_values(function(A.values))."
         )
+    return result

@@ -34,9 +34,8 @@ def take(A: Matrix, indices: ArrayLike, axis: int = 0, *, capacity: int | None =
         if it is concrete. If it is traced, it gives an empty row, and `checkify` reports it.
       axis: 0 for rows, and 1 for columns.
       capacity: the number of slots in the result, which is then dynamic. By default, a static
-        pattern and concrete indices give a static result of exact size, and other results have room
-        for any entries that they could get. The exception is a dynamic pattern with traced indices:
-        it keeps its capacity, which is always enough unless an index repeats.
+        pattern and concrete indices give a static result of exact size. Any other result has enough
+        room, unless the indices are traced and repeat.
 
     Example:
       >>> A = jsparse.CSR.from_dense(jnp.array([[1.0, 0.0], [2.0, 3.0]]))
@@ -74,14 +73,9 @@ def _take(op: str, A: Any, indices: Any, axis: int, capacity: int | None) -> Any
         A, height = to_csr(A, op), 1
     shape, _, _ = index_checks.shapes(op, (len(indices), A.shape[1]), block_shape_of(A))
     rows, (indptr, columns) = indices[::height] // height, A.pattern._rows(op)
-    if A.pattern.is_dynamic and not checks.is_traced(rows):
-        bound = capacity_of(A) * int(np.unique(rows, return_counts=True)[1].max(initial=1))
-    else:
-        bound = len(rows) * (
-            capacity_of(A) if is_dynamic(A) else int(np.diff(indptr).max(initial=0))
-        )
+    bound, usual = _capacities(A, indptr, rows)
     if capacity is None and (is_dynamic(A) or checks.is_traced(rows)):
-        capacity = capacity_of(A) if is_dynamic(A) and checks.is_traced(rows) else max(bound, 1)
+        capacity = max(usual, 1)
         index_checks.check_capacity(op, capacity)
     offsets, sources, needed = _sources(op, indptr, rows, capacity)
     xp, sources, columns = host.numpy_or_jax(sources, columns)
@@ -90,6 +84,19 @@ def _take(op: str, A: Any, indices: Any, axis: int, capacity: int | None) -> Any
     if xp is not np and len(values) < bound:
         values = guarded(op, values, needed)
     return slot_maps.from_rows(op, type(A), offsets, columns, values, shape, capacity)
+
+
+def _capacities(A: Any, indptr: Any, rows: Any) -> tuple[int, int]:
+    """The most slots that these rows could need, and the default capacity."""
+    own = capacity_of(A)
+    if not is_dynamic(A):
+        bound = len(rows) * int(np.diff(indptr).max(initial=0))
+        # Room for one long row in every place would be the size of a dense matrix.
+        return bound, min(bound, max(own, 4 * len(rows) * -(-own // max(len(indptr) - 1, 1))))
+    if checks.is_traced(rows):
+        return len(rows) * own, own
+    bound = own * int(np.unique(rows, return_counts=True)[1].max(initial=1))
+    return bound, bound
 
 
 def _are_whole_blocks(indices: Any, size: int) -> bool:

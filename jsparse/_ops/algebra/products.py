@@ -15,7 +15,7 @@ from jsparse._formats.matrix import SparseMatrix, check_sparse
 from jsparse._formats.pattern import DynamicPattern, Pattern, StaticPattern, check_pattern
 from jsparse._ops.algebra import slot_maps
 from jsparse._ops.algebra.convert import is_canonical, sum_duplicates, to_csr
-from jsparse._ops.algebra.slot_maps import block_shape_of, is_dynamic
+from jsparse._ops.algebra.slot_maps import block_shape_of, capacity_of, is_dynamic
 from jsparse._primitives.index import Index
 from jsparse._primitives.spgemm import structure
 from jsparse._primitives.spgemm.product import Role, bind_spgemm
@@ -29,8 +29,8 @@ def spgemm(
 ) -> CSR | BSR:
     """Computes `A @ B` for two sparse matrices, as a sparse matrix.
 
-    Static patterns give a static result of exact size, also inside `jit`. The product and both its
-    gradients take time in proportion to the pairs of entries that meet, and store none of them.
+    Static patterns give a static result of exact size, also inside `jit`. Neither the product
+    nor its gradients store the pairs of entries that meet.
 
     Args:
       A: a `CSR` or a `BSR`, or the transpose of one, which is not copied.
@@ -61,7 +61,8 @@ def spgemm(
         is_blocked = (
             pattern.block_shape == (block_shape_of(A)[0], block_shape_of(B)[1]) and is_blocked
         )
-    A, B = (sum_duplicates(own if is_blocked else to_csr(own, _OP), _OP) for own in (A, B))
+    dtype = jnp.result_type(*(own._untransposed()[0]._checked_values(_OP) for own in (A, B)))
+    A, B = (_prepared(own if is_blocked else to_csr(own, _OP), dtype) for own in (A, B))
     if pattern is None:
         pattern, needed = _product_pattern(A, B, capacity)
         blocks = _sample(A, B, pattern, "out")
@@ -74,9 +75,17 @@ def spgemm(
         )
         distinct = DynamicPattern._build(indptr, indices, pattern.shape, pattern.block_shape)
         blocks = slot_maps.gather(_sample(A, B, distinct, _cheapest_lookup(A, B, distinct)), slots)
+    blocks = blocks.astype(dtype)
     if pattern.block_shape == (1, 1) and not (isinstance(A, BSR) and isinstance(B, BSR)):
         return CSR._unchecked(host.to_device(blocks.reshape(-1)), pattern)
     return BSR._unchecked(host.to_device(blocks), pattern)
+
+
+def _prepared(A: Any, dtype: Any) -> Any:
+    """In the dtype of the sums, and then with its duplicates summed. A real matrix stays real."""
+    is_complex = jnp.issubdtype(A.dtype, jnp.complexfloating)
+    wide = accumulator_dtype(dtype if is_complex else real_dtype(dtype))
+    return sum_duplicates(A if A.dtype == wide else A.astype(wide), _OP)
 
 
 def _check_pattern(
@@ -125,7 +134,8 @@ def _product_pattern(A: Any, B: Any, capacity: int | None) -> tuple[Pattern, Any
     stored, transposed = zip(A._untransposed(), B._untransposed(), strict=True)
     indices = (own.pattern._index(_OP) for own in stored)
     indptr, columns, needed = structure.traced(*indices, transposed=transposed, capacity=capacity)
-    may_overflow = capacity < sizes[0][0] // sizes[1][0] * (sizes[0][1] // sizes[1][1])
+    positions = sizes[0][0] // sizes[1][0] * (sizes[0][1] // sizes[1][1])
+    may_overflow = capacity < min(positions, capacity_of(A) * capacity_of(B))
     return DynamicPattern._build(indptr, columns, *sizes), needed if may_overflow else None
 
 
@@ -173,15 +183,12 @@ def _sample(A: Any, B: Any, pattern: Pattern, looked_up: Role) -> jax.Array:
 
 @host.jit("transposed", "looked_up")
 def _product(indices: Any, a: jax.Array, b: jax.Array, **params: Any) -> jax.Array:
-    dtype = jnp.result_type(a, b)
-
     def product(a: jax.Array, b: jax.Array) -> jax.Array:
-        wide = accumulator_dtype(real_dtype(dtype))
-        blocks = (slot_values.as_blocks(replicated(own)).astype(wide) for own in (a, b))
-        return bind_spgemm(indices, *blocks, **params)
+        a, b = (slot_values.as_blocks(replicated(own)) for own in (a, b))
+        return bind_spgemm(indices, a, b, **params)
 
     if not jnp.iscomplexobj(b) and not jnp.iscomplexobj(a):
-        return product(a, b).astype(dtype)
+        return product(a, b)
     if not jnp.iscomplexobj(b):
         return jax.lax.complex(product(a.real, b), product(a.imag, b))
     if not jnp.iscomplexobj(a):

@@ -13,6 +13,7 @@ from jsparse._formats.pattern import DynamicPattern, Pattern
 from jsparse._formats.slots import Matrix
 from jsparse._ops.algebra.convert import alike
 from jsparse._ops.algebra.slot_maps import Entries, assemble, bound_unless_static, capacity_of
+from jsparse._sharding.explicit import sharded_like, vary_together
 
 
 def add(A: Matrix, B: SparseMatrix, *, capacity: int | None = None) -> Matrix:
@@ -52,33 +53,47 @@ def plus(op: str, A: Any, B: Any) -> Any:
     A, B = alike(op, A, B)
     same = capacity_of(A) == capacity_of(B) and _have_same_slots(A.pattern, B.pattern)
 
-    def by_slot(A: Any, B: Any) -> Any:
-        values = host.unfoldable((A._checked_values(op), B._checked_values(op)))
-        pattern = A.pattern if A.pattern.is_dynamic else B.pattern
-        return A._unchecked((jnp.add if op == "+" else jnp.subtract)(*values), pattern)
+    if not checks.is_traced(same) and not same:
+        return _by_position(op, A, B)
+    values = host.unfoldable((A._checked_values(op), B._checked_values(op)))
+    by_slot = A._unchecked(
+        (jnp.add if op == "+" else jnp.subtract)(*values),
+        A.pattern if A.pattern.is_dynamic else B.pattern,
+    )
+    return _in_same_capacity(op, A, B, by_slot, same) if checks.is_traced(same) else by_slot
 
-    def by_position(A: Any, B: Any) -> Any:
-        dtype = jnp.result_type(A.dtype, B.dtype)  # before negating, which wraps unsigned types
-        return _union(op, A, B if op == "+" else -B.astype(dtype), None)
 
-    if not checks.is_traced(same):
-        return (by_slot if same else by_position)(A, B)
+def _by_position(op: str, A: Any, B: Any) -> Any:
+    if op == "-":  # promote first, since negating wraps an unsigned type
+        dtype = jnp.result_type(*(own._untransposed()[0].values for own in (A, B)))
+        B = -B.astype(dtype)
+    return _union(op, A, B, None)
 
-    # A loop may carry the sum, so it has to keep the capacity.
-    def kept(A: Any, B: Any) -> Any:
-        return by_slot(A, B), jnp.int32(0)
 
-    def cut(A: Any, B: Any) -> Any:
-        total, capacity = by_position(A, B), capacity_of(A)
+def _in_same_capacity(op: str, A: Any, B: Any, by_slot: Any, same: Any) -> Any:
+    """A loop may carry a sum of traced patterns, so it keeps their capacity even if they differ."""
+    fix = "On traced patterns, jsparse.add(A, B) makes room for both."
+    if not jnp.issubdtype(by_slot.dtype, jnp.inexact):
+        raise TypeError(f"{op}: cannot tell whether the sum fits its capacity. {fix}")
+    capacity, like = capacity_of(A), by_slot.values
+
+    def outputs(values: jax.Array, pattern: Pattern, needed: jax.Array) -> Any:
+        indices = jax.tree.map(lambda own: vary_together(own, same)[0], (pattern, needed))
+        return vary_together(sharded_like(values.astype(like.dtype), like), same, like)[0], *indices
+
+    def cut() -> Any:
+        total = _by_position(op, A, B)
         rows = fitted_rows(total.pattern.indptr, total.pattern.indices, capacity)
         pattern = DynamicPattern._build(*rows, total.shape, total.pattern.block_shape)
-        return total._unchecked(total.values[:capacity], pattern), total.pattern.indptr[-1]
+        return outputs(total.values[:capacity], pattern, total.pattern.indptr[-1])
 
-    total, needed = jax.lax.cond(same, kept, cut, A.dynamic(), B.dynamic())
-    fix = "On traced patterns, jsparse.add(A, B) makes room for both."
-    if not jnp.issubdtype(total.dtype, jnp.inexact):
-        raise TypeError(f"{op}: cannot tell whether the sum fits its capacity. {fix}")
-    return total._unchecked(guarded(op, total.values, needed, fix), total.pattern)
+    def kept() -> Any:
+        pattern = by_slot.pattern
+        whole = DynamicPattern(pattern._index(op), pattern.shape, pattern.block_shape)
+        return outputs(like, whole, jnp.int32(0))
+
+    values, pattern, needed = jax.lax.cond(same, kept, cut)
+    return by_slot._unchecked(guarded(op, values, needed, fix), pattern)
 
 
 def _check_shapes(op: str, A: SparseMatrix, B: SparseMatrix) -> None:

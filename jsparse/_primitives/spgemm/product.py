@@ -3,8 +3,8 @@
 Every pattern must have sorted rows without duplicates. The operands are the indices of the result,
 the left matrix and the right one, and then the two matrices' blocks. Both gradients are spgemm.
 
-A kernel goes through all the pairs of entries that meet in two of the three patterns, and looks
-each pair up in the third. A gradient looks up the same pattern as its product did, so it goes
+The CPU kernel goes through all the pairs of entries that meet in two of the three patterns, and
+looks each pair up in the third. A gradient looks up the same pattern as its product did, so it goes
 through the same pairs, and costs as much.
 """
 
