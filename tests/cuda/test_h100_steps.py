@@ -29,7 +29,14 @@ ROWS = 20_000_000
 class ExampleTest(h100.TestCase):
     def test_every_example_is_here(self):
         scripts = [p.stem for p in examples.FOLDER.glob("*.py") if "app.run" in p.read_text()]
-        self.assertCountEqual(scripts, EXAMPLES)
+        # prune_gpt2 needs Flax, which does not always import with the newest jax.
+        self.assertCountEqual(scripts, [*EXAMPLES, "poisson", "prune_gpt2"])
+
+    def test_poisson_assembles_and_solves_on_our_kernels(self):
+        with examples.step("poisson", 1) as (step, *arguments):
+            program = h100.compile(step, *arguments)
+        self.assertEmpty(program.sliced_calls)
+        self.assertContainsSubset({"spmm", "marked_spmm", "marked_sddmm"}, set(program.calls))
 
     @parameterized.product(name=list(EXAMPLES), scale=(1, 10))
     def test_training_step(self, name, scale):

@@ -38,6 +38,11 @@ def _rigl(example, scale):
     return example.train_step, example.initial_network(0), floats(batch, 64), ints(batch), floats()
 
 
+def _poisson(example, scale):
+    mesh = example.build_mesh(48 * scale, 4)
+    return jax.grad(lambda log_k: example.temperatures(mesh, log_k).sum()), floats(16)
+
+
 def _citation_graph(scale):
     """With the sizes of Cora: adjacency, features, labels and splits."""
     nodes = 2708 * scale
@@ -76,6 +81,7 @@ def _recommender(example, scale):
 
 
 STEPS = {
+    "poisson": _poisson,
     build.__name__[1:]: build for build in (_digits, _char_lstm, _rigl, _gcn, _gat, _recommender)
 }
 
