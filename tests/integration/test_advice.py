@@ -1,6 +1,5 @@
 """Following an error's suggested fix gives what the failed call meant."""
 
-import operator
 import re
 
 import jax
@@ -14,14 +13,7 @@ from jsparse import BSR, CSR, TTEmbedding
 from support import base
 from support.matrices import Sample, normal
 
-OPERATORS = {"*": operator.mul, "/": operator.truediv, "+": operator.add, "-": operator.sub}
 PERMUTATION = np.eye(4, dtype=np.float32)[[2, 0, 3, 1]]
-MATRICES = {
-    "as many slots as columns": lambda: CSR.from_dense(PERMUTATION),
-    "blocks of one": lambda: BSR.from_dense(PERMUTATION, (1, 1)),
-    "padded blocks": lambda: Sample((2, 3), dynamic=True).sparse(),
-    "transposed": lambda: Sample().sparse().T,
-}
 
 
 class AdviceTest(base.TestCase):
@@ -33,23 +25,6 @@ class AdviceTest(base.TestCase):
     def follow(self, message, **names):
         (code,) = re.findall("`(.*?)`", message)
         return eval(code, {"jnp": jnp, "jsparse": jsparse, **names})
-
-    @parameterized.product(name=list(MATRICES), op=list("*/"))
-    def test_scaling(self, name, op):
-        A = MATRICES[name]()
-        (rows, cols), dense = A.shape, np.asarray(A.to_dense())
-        for shape in ((cols,), (1, cols), (rows, 1), (rows, cols)):
-            d = 3 + normal(*shape) / 2
-            fixed = self.follow(self.message(OPERATORS[op], A, d), A=A, d=d)
-            self.assert_close(fixed.to_dense(), OPERATORS[op](dense, d))
-
-    @parameterized.product(block=((1, 1), (2, 3)), op=list("+-"))
-    def test_sum_on_different_patterns(self, block, op):
-        first, second = Sample(block), Sample(block, seed=1, dynamic=True)
-        A, B = first.sparse(), second.sparse()
-        fixed = self.follow(self.message(OPERATORS[op], A, B), A=A, B=B)
-        self.assert_close(fixed.to_dense(), OPERATORS[op](first.dense(), second.dense()))
-        self.assertIn("same shape", self.message(OPERATORS[op], A, B.T))
 
     def test_reduction_of_blocks(self):
         A = BSR.from_dense(PERMUTATION, (2, 2)).astype(jnp.bfloat16)

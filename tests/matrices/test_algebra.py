@@ -386,6 +386,21 @@ class SemanticsTest(base.TestCase):
         expected = np.pad(jax.grad(dense)(weights), (0, 3))
         self.assert_close(gradient(pad(weights), pad(rows), pad(cols)), expected, 1e-5)
 
+    @parameterized.parameters(operator.mul, operator.truediv)
+    @pytest.mark.sweep
+    def test_every_shape_of_scale(self, apply):
+        permutation = np.eye(4, dtype=np.float32)[[2, 0, 3, 1]]  # as many slots as columns
+        for A in (
+            CSR.from_dense(permutation),
+            BSR.from_dense(permutation, (1, 1)),
+            Sample((2, 3), dynamic=True).sparse(),
+            Sample().sparse().T,
+        ):
+            (rows, cols), dense = A.shape, np.asarray(A.to_dense())
+            scales = [3 + normal(*own) / 2 for own in ((cols,), (1, cols), (rows, 1), A.shape)]
+            results = jax.jit(lambda A, scales: [apply(A, d).to_dense() for d in scales])(A, scales)
+            self.assert_close(results, [apply(dense, d) for d in scales])
+
     def test_an_absent_entry_multiplies_nothing(self):
         A, B = (CSR.from_dense(np.float32(m)) for m in ([[np.inf, 1]], [[0, 2]]))
         self.assert_equal((A * B).to_dense(), [[0, 2]])

@@ -157,9 +157,11 @@ class ArithmeticTest(base.TestCase):
         A = CSR.from_dense(DENSE).astype(jnp.bfloat16)
         self.assertEqual([(A * 2.5).dtype, (A.T / 2).dtype], [jnp.bfloat16] * 2)
 
-    def test_adding_traced_matrices_on_different_patterns_gives_nan(self):
-        A, B = (Sample(dynamic=True, seed=seed).sparse() for seed in (0, 1))
-        self.assertTrue(np.isnan(jax.jit(lambda A, B: A + B)(A, B).values).all())
+    def test_traced_matrices_on_different_patterns_add_up_if_the_sum_fits(self):
+        first, second = (Sample(dynamic=True, seed=seed) for seed in (0, 1))
+        total = jax.jit(lambda A, B: A + B)(first.sparse(), second.sparse())
+        self.assertEqual(total.pattern.capacity, first.pattern.capacity)
+        self.assert_close(total.to_dense(), first.dense() + second.dense())
 
 
 class ReprTest(base.TestCase):

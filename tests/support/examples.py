@@ -81,8 +81,8 @@ def _recommender(example, scale):
 
 
 STEPS = {
-    "poisson": _poisson,
-    build.__name__[1:]: build for build in (_digits, _char_lstm, _rigl, _gcn, _gat, _recommender)
+    build.__name__[1:]: build
+    for build in (_digits, _char_lstm, _rigl, _gcn, _gat, _recommender, _poisson)
 }
 
 
