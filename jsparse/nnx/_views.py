@@ -1,5 +1,6 @@
 """Shows what a layer holds as plain arrays as one variable, whose value is a matrix or a table."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
@@ -84,6 +85,9 @@ def viewed(name: str, view: Callable[[Any, Any], Any]) -> Any:
         return view(layer, vars(layer)[name])
 
     def set(layer: nnx.Module, value: Any) -> None:
+        # Later versions of Flax leave it to a property to unwrap `nnx.data`, and to record it.
+        value = value.metadata["nnx_value"] if isinstance(value, dataclasses.Field) else value
+        vars(layer)["_pytree__nodes"] = layer._pytree__nodes.update({name: True})
         vars(layer)[name] = value.stored if isinstance(value, _View) else value
         for other, own in value.companions.items() if isinstance(value, _View) else ():
             if own is not getattr(layer, other):
