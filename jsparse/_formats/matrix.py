@@ -15,6 +15,7 @@ from jsparse._common.dtypes import accumulator_dtype
 from jsparse._common.types import ArrayLike, DTypeLike, SciPySparse, Shape
 from jsparse._formats import equality, slot_values
 from jsparse._formats.algebra import Algebra, Axis
+from jsparse._formats.capacity import resized
 from jsparse._formats.gated import GatedMark
 from jsparse._formats.pattern import Pattern, StaticPattern
 from jsparse._primitives.index import Index
@@ -167,10 +168,8 @@ class SparseMatrix(Algebra):
         pattern = self.pattern.dynamic(capacity)
         values = self._checked_values("dynamic")
         if pattern.capacity != len(values):
-            xp, values = host.numpy_or_jax(values=[replicated(values)])
-            kept = values[: pattern.capacity]
-            spare = xp.zeros_like(kept, shape=(pattern.capacity - len(kept), *kept.shape[1:]))
-            values = host.to_device(xp.concatenate([kept, spare]).astype(kept.dtype))
+            fitted = resized(replicated(values), pattern.capacity)
+            values = host.to_device(fitted.astype(values.dtype))
         return self._unchecked(values, pattern, self._is_gated)
 
     def static(self) -> Self:

@@ -74,7 +74,7 @@ def concatenate(matrices: Sequence[Matrix], axis: int = 0) -> Matrix:
        [0. 1. 0. 2.]]
     """
     op = "concatenate"
-    axis = _as_axis(op, axis)
+    axis = as_axis(op, axis)
     _check_joinable(op, matrices, axis)
     first = matrices[0]
     block_shape = first.pattern.block_shape
@@ -118,7 +118,7 @@ def split_matrix(A: Matrix, indices_or_sections: ArrayLike, axis: int = 0) -> li
     """
     op = "split_matrix"
     check_sparse(op, "A", A)
-    axis = _as_axis(op, axis)
+    axis = as_axis(op, axis)
     values, block = A._checked_values(op), A.pattern.block_shape[axis]
     cuts = _cuts(op, indices_or_sections, A.shape[axis], block)
     xp, *whole = host.numpy_or_jax(*A.pattern._coordinates(op))
@@ -155,7 +155,7 @@ def _resized(shape: tuple[int, int], axis: int, size: int) -> tuple[int, int]:
     return (shape[0], size) if axis else (size, shape[1])
 
 
-def _as_axis(op: str, axis: Any) -> int:
+def as_axis(op: str, axis: Any) -> int:
     if (checked := scalar_checks.as_size(op, "axis", axis, minimum=-2)) > 1:
         raise ValueError(f"{op}: axis must be 0 or 1, got {axis}.")
     return checked % 2

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from jsparse import pruning
-from jsparse._common import checks, scalar_checks
+from jsparse._common import checks, host, scalar_checks
 from jsparse._common.types import Scalar, Shape, ShapeLike
 from jsparse._formats.compressed import BSR, CSR
 from jsparse.nnx import _dense
@@ -112,7 +112,7 @@ def finalize(model: nnx.Module, *, optimizer: nnx.Optimizer | None = None) -> No
     for path, layer in linear_layers(model):
         if not isinstance(layer, SparseLinear):
             continue
-        if not all(map(_is_concrete, jax.tree.leaves(layer.matrix.pattern))):
+        if not all(map(host.is_readable, jax.tree.leaves(layer.matrix.pattern))):
             raise TypeError(
                 f"{op}: the pattern of {name_of(path)} is traced or abstract, so its entries "
                 "cannot be counted. Finalize a model that has its arrays, outside jit."
@@ -122,10 +122,6 @@ def finalize(model: nnx.Module, *, optimizer: nnx.Optimizer | None = None) -> No
     _check_untied(op, model, padded)
     changes = list(map(_compacted, padded.values()))
     apply(op, model, optimizer, changes)
-
-
-def _is_concrete(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray | jax.Array) and not checks.is_traced(leaf)
 
 
 def _check_untied(op: str, model: nnx.Module, chosen: Mapping[Path, Layer]) -> None:

@@ -113,12 +113,8 @@ def _intersection(op: str, A: Matrix, B: Matrix) -> Matrix:
 
 def power(A: Matrix, exponent: Any) -> Matrix:
     op = "**"
-    if (
-        not checks.is_traced(
-            number := scalar_checks.as_number(op, "the exponent", exponent, "finite")
-        )
-        and number <= 0
-    ):
+    number = scalar_checks.as_number(op, "the exponent", exponent, "finite")
+    if not checks.is_traced(number) and number <= 0:
         raise ValueError(
             f"{op}: an exponent of {exponent} would fill the matrix. To raise only the stored "
             "values, use A.with_values(A.values ** p)."

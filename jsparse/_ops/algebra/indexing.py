@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jsparse._common import checks, host, index_checks, scalar_checks
+from jsparse._common import checks, host, index_checks
 from jsparse._common.types import ArrayLike
 from jsparse._formats.capacity import as_capacity, guarded
 from jsparse._formats.matrix import SparseMatrix, check_sparse
@@ -14,6 +14,7 @@ from jsparse._formats.slots import Matrix
 from jsparse._ops.algebra import slot_maps
 from jsparse._ops.algebra.convert import sum_duplicates, to_csr
 from jsparse._ops.algebra.slot_maps import block_shape_of, capacity_of, is_dynamic
+from jsparse._ops.assemble import as_axis
 from jsparse._primitives.index import slot_rows
 from jsparse._primitives.sorting.search import find_slots
 from jsparse._sharding.explicit import replicated
@@ -46,10 +47,9 @@ def take(A: Matrix, indices: ArrayLike, axis: int = 0, *, capacity: int | None =
     """
     op = "take"
     check_sparse(op, "A", A)
-    if (axis := scalar_checks.as_size(op, "axis", axis, minimum=-2)) > 1:
-        raise ValueError(f"{op}: axis must be 0 or 1, got {axis}.")
+    axis = as_axis(op, axis)
     indices = _from_start(op, index_checks.as_indices(op, "indices", indices), A.shape[axis])
-    return _take(op, A, indices, axis % 2, as_capacity(op, capacity))
+    return _take(op, A, indices, axis, as_capacity(op, capacity))
 
 
 def _from_start(op: str, indices: Any, size: int) -> Any:
