@@ -15,6 +15,7 @@ from absl import app, flags, logging
 from benchmarks import (
     algebra,
     attention,
+    attention_options,
     bags,
     bsr,
     cache,
@@ -51,6 +52,7 @@ _ALL_TABLES = {
     "widths": sweeps.width_table,
     "rewiring": rewiring.table,
     "attention": attention.table,
+    "attention-options": attention_options.table,
     "growth": growth.table,
 }
 _TABLES = flags.DEFINE_list("tables", list(_ALL_TABLES), "Tables to print.")

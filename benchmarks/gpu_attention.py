@@ -20,9 +20,24 @@ _BLOCK = 128
 _TOLERANCE = 2e-2
 
 
-def _sees(query: Any, key: Any) -> Any:
+_WINDOW, _DOCUMENT = 500, 1500
+
+
+def _in_blocks(query: Any, key: Any) -> Any:
     row, column = query // _BLOCK, key // _BLOCK
     return (key <= query) & ((row - column < 4) | (column % 8 == 7))
+
+
+def _in_documents(query: Any, key: Any) -> Any:
+    return (key <= query) & (query - key < _WINDOW) & (query // _DOCUMENT == key // _DOCUMENT)
+
+
+# A head's dim, and which keys a query sees.
+_WORKLOADS = {
+    "attention-64": (64, _in_blocks),
+    "attention-128": (128, _in_blocks),
+    "documents-128": (128, _in_documents),
+}
 
 
 def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -32,14 +47,17 @@ def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
 class Operands:
     """q, k, v and the output's gradient. Results are checked on the last head of the last item."""
 
-    def __init__(self, batch: int, heads: int, length: int, dim: int, device: str) -> None:
+    def __init__(self, batch: int, heads: int, length: int, workload: str, device: str) -> None:
+        dim, self.sees = _WORKLOADS[workload]
         torch.manual_seed(0)
         self.length, self.device = length, device
         self.arrays = torch.randn(4, batch, heads, length, dim, device=device, dtype=torch.bfloat16)
         q, k, v, dout = self.arrays[:, -1, -1].double()
         q, k, v = (x.clone().requires_grad_() for x in (q, k, v))
         positions = torch.arange(length, device=device)
-        scores = torch.where(_sees(positions[:, None], positions), q @ k.T * dim**-0.5, -torch.inf)
+        scores = torch.where(
+            self.sees(positions[:, None], positions), q @ k.T * dim**-0.5, -torch.inf
+        )
         out = scores.softmax(1) @ v
         self.exact = [_to_numpy(x) for x in (out, *torch.autograd.grad(out, (q, k, v), dout))]
 
@@ -47,11 +65,15 @@ class Operands:
         return self.exact if gradient else self.exact[:1]
 
     def _jsparse(self, gradient: bool) -> Entrant:
-        block, grid = (_BLOCK, _BLOCK), (self.length // _BLOCK,) * 2
-        pattern = jsparse.Pattern.from_mask(
-            jsparse.layouts.from_predicate(grid, _sees, block), block
-        )
-        attend = functools.partial(jsparse.attention, pattern=pattern, is_causal=True)
+        options: dict[str, Any] = {"is_causal": True}
+        if self.sees is _in_blocks:
+            block, grid = (_BLOCK, _BLOCK), (self.length // _BLOCK,) * 2
+            layout = jsparse.layouts.from_predicate(grid, _in_blocks, block)
+            options["pattern"] = jsparse.Pattern.from_mask(layout, block)
+        else:
+            options["local_window_size"] = _WINDOW - 1
+            options["segment_ids"] = np.arange(self.length) // _DOCUMENT
+        attend = functools.partial(jsparse.attention, **options)
 
         @jax.jit
         def step(q: jax.Array, k: jax.Array, v: jax.Array, dout: jax.Array) -> list[jax.Array]:
@@ -81,7 +103,9 @@ class Operands:
 
         try:
             sizes = (None, None, self.length, self.length)
-            mask = create_block_mask(lambda _, __, q, k: _sees(q, k), *sizes, self.device, _BLOCK)
+            mask = create_block_mask(
+                lambda _, __, q, k: self.sees(q, k), *sizes, self.device, _BLOCK
+            )
             step()
         except Exception as error:  # a peer that cannot run must not cost the rest of the table
             harness.missing["FlexAttention"] = f"{type(error).__name__}: {error}"[:200]
@@ -100,10 +124,8 @@ class Operands:
 
 
 def _rows(sizes: tuple[int, int, int], device: str) -> Iterator[list[str]]:
-    for dim in (64, 128):
-        if not harness.selected(name := f"attention-{dim}"):
-            continue
-        operands = Operands(*sizes, dim, device)
+    for name in filter(harness.selected, _WORKLOADS):
+        operands = Operands(*sizes, name, device)
         for gradient in (False, True):
             times = operands.race(gradient)
             ours, theirs = times.get("jsparse"), times.get("torch")
@@ -122,7 +144,8 @@ def table(device: str) -> None:
         "Attention",
         f"Bfloat16 milliseconds for {batch} sequences of {length} with {heads} heads, whose dim "
         f"the workload's name gives. Attention is causal, and a block of {_BLOCK} queries sees the "
-        "last 4 blocks and every 8th. Each library gets its own layout. Each call is waited for.",
+        f"last 4 blocks and every 8th. In `documents`, a query sees the last {_WINDOW} tokens of "
+        f"its document of {_DOCUMENT}. Each library gets its own layout. Each call is waited for.",
         ("Workload", "Pass", "jsparse", "FlexAttention", "Speed-up (target)"),
         _rows((batch, heads, length), device),
     )

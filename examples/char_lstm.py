@@ -8,10 +8,9 @@ import functools
 import math
 import statistics
 import time
-from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
+import corpus
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,15 +42,9 @@ GATES = 4
 Params = dict[str, Any]
 
 
-def built_in_text() -> str:
-    """Each paragraph once. Topics share passages, which would leak into the held-out part."""
-    paragraphs = (part.strip("\n") for topic in topics.values() for part in topic.split("\n\n"))
-    return "\n\n".join(dict.fromkeys(paragraphs))
-
-
 def load() -> tuple[np.ndarray, np.ndarray, int]:
     """The first 90% of the text and the rest, each as `batch` streams, and the alphabet's size."""
-    text = Path(_DATA.value).read_text("utf-8") if _DATA.value else built_in_text()
+    text = corpus.read(_DATA.value)
     alphabet, ids = np.unique(list(text), return_inverse=True)
     parts = np.split(ids.astype(np.int32), [len(ids) * 9 // 10])
     streams = [part[: len(part) // _BATCH.value * _BATCH.value] for part in parts]

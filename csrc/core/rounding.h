@@ -4,28 +4,14 @@
 // `Words` is uint32_t and `Floats` is float, or both are vectors of those.
 #pragma once
 
-#include "core/types.h"
+#include "core/noise.h"
 
 namespace jsparse {
-
-inline constexpr uint32_t kGoldenRatio = 0x9e3779b9;
-
-// MurmurHash3's finaliser.
-template <class Words>
-JSPARSE_HOST_DEVICE Words mix(Words x) {
-  x = (x ^ (x >> 16)) * 0x85ebca6bu;
-  x = (x ^ (x >> 13)) * 0xc2b2ae35u;
-  return x ^ (x >> 16);
-}
-
-JSPARSE_HOST_DEVICE inline uint32_t row_noise(const uint32_t* seed, int64_t row) {
-  return mix(mix(static_cast<uint32_t>(row) ^ seed[0]) + seed[1]);
-}
 
 // Each array that is rounded in one update has a stream of its own.
 template <class Words>
 JSPARSE_HOST_DEVICE Words element_noise(uint32_t row_noise, Words columns, uint32_t stream) {
-  return mix<Words>(mix<Words>(row_noise + columns * kGoldenRatio) + (stream + 1) * kGoldenRatio);
+  return mix<Words>(element_noise(row_noise, columns) + (stream + 1) * kGoldenRatio);
 }
 
 // Rounds x up or down to a number of type Half, with probabilities that make the expected value x.

@@ -34,6 +34,19 @@ JSPARSE_HOST_DEVICE To bit_cast(From from) {
   return to;
 }
 
+// std::min, std::max and std::clamp are host functions.
+template <class T>
+JSPARSE_HOST_DEVICE constexpr T lesser(T a, std::type_identity_t<T> b) {
+  return b < a ? b : a;
+}
+template <class T>
+JSPARSE_HOST_DEVICE constexpr T greater(T a, std::type_identity_t<T> b) {
+  return a < b ? b : a;
+}
+JSPARSE_HOST_DEVICE constexpr int64_t clamped(int64_t x, int64_t low, int64_t high) {
+  return lesser(greater(x, low), high);
+}
+
 JSPARSE_HOST_DEVICE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 JSPARSE_HOST_DEVICE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 

@@ -1,133 +1,221 @@
-// The dense operands all have the same batch axes. The index arrays have either all of those axes
-// or none. Their next axis holds either one pattern or a pattern for each head.
-#include "core/attention.h"
-
-#include "ffi/stacks.h"
+// Attention has two versions of each target. The first takes a pattern, the keys' lengths and a
+// causal flag. The second takes every option, as operands that follow the fixed ones.
+#include "ffi/attention_operands.h"
 
 namespace jsparse {
 namespace {
 
-// The operands and attributes that both ops have.
-struct Inputs {
-  Indices indptr, indices, key_lengths;
-  ffi::AnyBuffer q, k, v;
-  int64_t block_rows, block_cols, columns;
-  double scale;
-  bool causal, allow_tf32;
+// The bits of the attribute `given`, in the order of their operands. They are also those of
+// `wanted`, which says which gradients follow dq, dk and dv. The remainders are a result of the
+// forward pass, and the last operand of the gradient.
+enum AttentionOption {
+  kPattern = 1,
+  kSegments = 2,
+  kMask = 4,
+  kBias = 8,
+  kSlopes = 16,
+  kSeeds = 32,
+  kRemainders = 64,
+};
 
-  bool has_no_batch() const { return Stack(q.dimensions(), 3).count() == 0; }
-
-  template <class T>
-  AttentionInputs<T> decode() const;
+struct GradientBuffers {
+  ffi::AnyBuffer out, log_sum_exp, dout, dq, dk, dv;
+  OptionalBuffer column_indptr = {}, column_indices = {}, column_slots = {};
+  OptionalBuffer remainders = {}, dbias = {}, dslopes = {};
 };
 
 bool alike(const ffi::AnyBuffer& a, const ffi::AnyBuffer& b) {
   return a.element_type() == b.element_type() && std::ranges::equal(a.dimensions(), b.dimensions());
 }
 
-template <class T>
-AttentionInputs<T> Inputs::decode() const {
-  const Stack batch(q.dimensions(), 3);
-  const int64_t queries = batch.indexed_size(q.dimensions(), 0);
-  const int64_t keys = batch.indexed_size(k.dimensions(), 0);
-  const int64_t heads = batch.size(q.dimensions(), 1), key_heads = batch.size(k.dimensions(), 1);
-  const int64_t dim = batch.size(q.dimensions(), 2);
-  require(std::min({queries, keys, heads, key_heads, dim}) > 0, "an operand is empty");
-  require(k.element_type() == q.element_type() && alike(k, v) &&
-              batch.has(k.dimensions(), {keys, key_heads, dim}) && heads % key_heads == 0,
-          "the keys and values do not match the queries");
-  require(batch.has(key_lengths.dimensions(), {}), "the lengths do not match the batch");
-
-  const Stack stack(indptr.dimensions(), 2);
-  const int64_t patterns = stack.size(indptr.dimensions(), 0);
-  const int64_t rows = stack.indexed_size(indptr.dimensions(), 1) - 1;
-  const int64_t capacity = stack.indexed_size(indices.dimensions(), 1);
-  const bool shared = indptr.dimensions().size() == 2;
-  require((shared || batch.has(indptr.dimensions(), {patterns, rows + 1})) &&
-              (patterns == 1 || patterns == heads),
-          "the patterns do not match the batch and the heads");
-  require(capacity > 0 && stack.has(indices.dimensions(), {patterns, capacity}),
-          "indptr and indices do not match");
-  require(std::min({block_rows, block_cols, columns}) > 0 &&
-              std::max({block_rows, block_cols, columns}) <= std::numeric_limits<int32_t>::max(),
-          "the pattern's sizes are out of range");
-  require(rows * block_rows >= queries && columns * block_cols >= keys,
-          "the pattern does not cover the lengths");
-
-  return {
-      {indptr.typed_data(), indices.typed_data(), rows, columns, capacity, block_rows, block_cols},
-      shared ? 0 : patterns,
-      patterns == 1 ? 0 : 1,
-      batch.count(),
-      queries,
-      keys,
-      heads,
-      key_heads,
-      dim,
-      data<const T>(q),
-      data<const T>(k),
-      data<const T>(v),
-      key_lengths.typed_data(),
-      scale,
-      causal,
-      allow_tf32};
-}
-
-void check_results(const ffi::AnyBuffer& q, const ffi::AnyBuffer& out,
-                   const ffi::AnyBuffer& log_sum_exp) {
-  const Stack batch(q.dimensions(), 3);
-  require(alike(out, q), "the output does not match the queries");
-  require(log_sum_exp.element_type() == (q.element_type() == ffi::F64 ? ffi::F64 : ffi::F32) &&
-              batch.has(log_sum_exp.dimensions(),
-                        {batch.size(q.dimensions(), 1), batch.size(q.dimensions(), 0)}),
+void check_results(const AttentionOperands& operands, const ffi::AnyBuffer& out,
+                   const ffi::AnyBuffer& log_sum_exp, const OptionalBuffer& remainders) {
+  require(operands.is_like_output(out), "the output does not match the queries");
+  require(operands.has_one_per_query(log_sum_exp) && operands.has_one_per_query(remainders),
           "the log-sums do not match the queries");
 }
 
-void handle_attention(Device device, Indices indptr, Indices indices, Indices key_lengths,
-                      ffi::AnyBuffer q, ffi::AnyBuffer k, ffi::AnyBuffer v, Output out,
-                      Output log_sum_exp, int64_t block_rows, int64_t block_cols, int64_t columns,
-                      double scale, bool causal, bool allow_tf32) {
-  const Inputs inputs = {indptr,     indices,    key_lengths, q,     k,      v,
-                         block_rows, block_cols, columns,     scale, causal, allow_tf32};
-  if (inputs.has_no_batch()) return;
-  check_results(q, *out, *log_sum_exp);
-  dispatch_float(q.element_type(), [&]<class T>() {
-    attention(device,
-              Attention<T>{inputs.decode<T>(), data<T>(*out), data<Accumulator<T>>(*log_sum_exp)});
+void run_attention(const Device& device, const AttentionOperands& operands, ffi::AnyBuffer out,
+                   ffi::AnyBuffer log_sum_exp, OptionalBuffer remainders) {
+  if (operands.batch().count() == 0) return;
+  check_results(operands, out, log_sum_exp, remainders);
+  dispatch_float(operands.q.element_type(), [&]<class T>() {
+    using A = Accumulator<T>;
+    attention(device, Attention<T>{operands.decode<T>(), data<T>(out), data<A>(log_sum_exp),
+                                   data_or_null<A>(remainders)});
   });
 }
 
-void handle_gradient(Device device, Indices indptr, Indices indices, Indices column_indptr,
-                     Indices column_indices, Indices key_lengths, ffi::AnyBuffer q,
-                     ffi::AnyBuffer k, ffi::AnyBuffer v, ffi::AnyBuffer out,
-                     ffi::AnyBuffer log_sum_exp, ffi::AnyBuffer dout, Output dq, Output dk,
-                     Output dv, int64_t block_rows, int64_t block_cols, int64_t columns,
-                     double scale, bool causal, bool allow_tf32) {
-  const Inputs inputs = {indptr,     indices,    key_lengths, q,     k,      v,
-                         block_rows, block_cols, columns,     scale, causal, allow_tf32};
-  if (inputs.has_no_batch()) return;
-  check_results(q, out, log_sum_exp);
-  require(alike(dout, q) && alike(*dq, q) && alike(*dk, k) && alike(*dv, v),
+Pattern decode_column_order(const AttentionOperands& operands, const GradientBuffers& buffers,
+                            const Pattern& by_row) {
+  if (operands.indptr) {
+    const Dimensions sizes = operands.indptr->dimensions();
+    const Stack stack(sizes, 2);
+    require(buffers.column_indptr->element_type() == ffi::S32 &&
+                stack.has(buffers.column_indptr->dimensions(),
+                          {stack.size(sizes, 0), by_row.cols + 1}) &&
+                alike(*buffers.column_indices, *operands.indices) &&
+                (!buffers.column_slots || alike(*buffers.column_slots, *operands.indices)),
+            "the column order does not match the pattern");
+  }
+  return {data_or_null<const int32_t>(buffers.column_indptr),
+          data_or_null<const int32_t>(buffers.column_indices),
+          by_row.cols,
+          by_row.rows,
+          by_row.capacity,
+          by_row.block_cols,
+          by_row.block_rows};
+}
+
+template <class T>
+void decode_bias_gradient(const AttentionOperands& operands, const ffi::AnyBuffer& dbias,
+                          AttentionGradient<T>& problem) {
+  const AttentionInputs<T>& in = problem.in;
+  require(operands.bias && alike(dbias, *operands.bias), "the bias does not match its gradient");
+  if (operands.has(dbias, operands.sum_type(), {in.heads, 1, in.keys})) {
+    problem.dkey_bias = data<Accumulator<T>>(dbias);
+    return;
+  }
+  require(in.bias.in_blocks() || (in.bias.query_stride && (in.bias.key_stride || in.keys == 1)),
+          "the bias is broadcast too far to have a gradient");
+  problem.dbias = data<Accumulator<T>>(dbias);
+}
+
+void run_attention_gradient(const Device& device, const AttentionOperands& operands,
+                            const GradientBuffers& buffers) {
+  if (operands.batch().count() == 0) {
+    require(!buffers.dbias || buffers.dbias->element_count() == 0, "an empty batch shares a bias");
+    return;
+  }
+  check_results(operands, buffers.out, buffers.log_sum_exp, buffers.remainders);
+  require(alike(buffers.dout, buffers.out) && alike(buffers.dq, operands.q) &&
+              alike(buffers.dk, operands.k) && alike(buffers.dv, operands.v) &&
+              operands.has_one_per_query(buffers.dslopes),
           "the gradients do not match the operands");
-  dispatch_float(q.element_type(), [&]<class T>() {
-    const AttentionInputs<T> in = inputs.decode<T>();
-    const Stack stack(indptr.dimensions(), 2);
-    require(
-        stack.has(column_indptr.dimensions(), {stack.size(indptr.dimensions(), 0), columns + 1}) &&
-            std::ranges::equal(column_indices.dimensions(), indices.dimensions()),
-        "the column order does not match the pattern");
-    const Pattern by_column = {column_indptr.typed_data(),
-                               column_indices.typed_data(),
-                               columns,
-                               in.pattern.rows,
-                               in.pattern.capacity,
-                               block_cols,
-                               block_rows};
-    attention_gradient(
-        device, AttentionGradient<T>{in, by_column, data<const T>(out),
-                                     data<const Accumulator<T>>(log_sum_exp), data<const T>(dout),
-                                     data<T>(*dq), data<T>(*dk), data<T>(*dv)});
+  dispatch_float(operands.q.element_type(), [&]<class T>() {
+    using A = Accumulator<T>;
+    AttentionGradient<T> problem = {};
+    problem.in = operands.decode<T>();
+    problem.by_column = decode_column_order(operands, buffers, problem.in.pattern);
+    if (problem.in.mask.in_blocks() || problem.in.bias.in_blocks()) {
+      problem.column_slots = data_or_null<const int32_t>(buffers.column_slots);
+    }
+    problem.out = data<const T>(buffers.out), problem.dout = data<const T>(buffers.dout);
+    problem.log_sum_exp = data<const A>(buffers.log_sum_exp);
+    problem.remainders = data_or_null<const A>(buffers.remainders);
+    problem.dq = data<T>(buffers.dq);
+    problem.dk = data<T>(buffers.dk);
+    problem.dv = data<T>(buffers.dv);
+    problem.dslopes = data_or_null<A>(buffers.dslopes);
+    if (buffers.dbias) decode_bias_gradient(operands, *buffers.dbias, problem);
+    attention_gradient(device, problem);
   });
+}
+
+// Hands out a call's optional operands, or its optional results, in order.
+template <class Remaining>
+class OptionalBuffers {
+ public:
+  OptionalBuffers(Remaining buffers, int64_t options) : buffers_(buffers), options_(options) {}
+
+  OptionalBuffer next(AttentionOption option) {
+    if (!(options_ & option)) return {};
+    auto buffer = buffers_.template get<ffi::AnyBuffer>(taken_++);
+    require(buffer.has_value(), "an operand or a result is missing");
+    if constexpr (std::is_same_v<Remaining, ffi::RemainingRets>) {
+      return **buffer;
+    } else {
+      return *buffer;
+    }
+  }
+
+ private:
+  Remaining buffers_;
+  int64_t options_;
+  size_t taken_ = 0;
+};
+
+void take_options(OptionalBuffers<ffi::RemainingArgs>& rest, AttentionOperands& operands) {
+  operands.indptr = rest.next(kPattern), operands.indices = rest.next(kPattern);
+  operands.query_segments = rest.next(kSegments), operands.key_segments = rest.next(kSegments);
+  operands.mask = rest.next(kMask), operands.bias = rest.next(kBias);
+  operands.slopes = rest.next(kSlopes), operands.seeds = rest.next(kSeeds);
+}
+
+using Array = ffi::AnyBuffer;
+
+void handle_attention(Device device, Array indptr, Array indices, Array key_lengths, Array q,
+                      Array k, Array v, Output out, Output log_sum_exp, int64_t block_rows,
+                      int64_t block_cols, int64_t columns, double scale, bool causal,
+                      bool allow_tf32) {
+  AttentionOperands operands = {key_lengths, q,       k,     v,      block_rows,
+                                block_cols,  columns, scale, causal, allow_tf32};
+  operands.indptr = indptr, operands.indices = indices;
+  run_attention(device, operands, *out, *log_sum_exp, {});
+}
+
+void handle_attention_gradient(Device device, Array indptr, Array indices, Array column_indptr,
+                               Array column_indices, Array key_lengths, Array q, Array k, Array v,
+                               Array out, Array log_sum_exp, Array dout, Output dq, Output dk,
+                               Output dv, int64_t block_rows, int64_t block_cols, int64_t columns,
+                               double scale, bool causal, bool allow_tf32) {
+  AttentionOperands operands = {key_lengths, q,       k,     v,      block_rows,
+                                block_cols,  columns, scale, causal, allow_tf32};
+  operands.indptr = indptr, operands.indices = indices;
+  run_attention_gradient(device, operands,
+                         {out, log_sum_exp, dout, *dq, *dk, *dv, column_indptr, column_indices});
+}
+
+void handle_attention_v2(Device device, Array key_lengths, Array limits, Array q, Array k, Array v,
+                         ffi::RemainingArgs options, Output out, Output log_sum_exp,
+                         ffi::RemainingRets results, int64_t block_rows, int64_t block_cols,
+                         int64_t columns, double scale, bool causal, bool allow_tf32,
+                         double soft_cap, double dropout_rate, int64_t given) {
+  AttentionOperands operands = {key_lengths, q,     k,      v,          block_rows, block_cols,
+                                columns,     scale, causal, allow_tf32, soft_cap,   dropout_rate};
+  operands.limits = limits;
+  OptionalBuffers rest(options, given);
+  take_options(rest, operands);
+  run_attention(device, operands, *out, *log_sum_exp,
+                OptionalBuffers(results, given).next(kRemainders));
+}
+
+// The column order's three arrays follow the options.
+void handle_attention_gradient_v2(Device device, Array key_lengths, Array limits, Array q, Array k,
+                                  Array v, Array out, Array log_sum_exp, Array dout,
+                                  ffi::RemainingArgs options, Output dq, Output dk, Output dv,
+                                  ffi::RemainingRets gradients, int64_t block_rows,
+                                  int64_t block_cols, int64_t columns, double scale, bool causal,
+                                  bool allow_tf32, double soft_cap, double dropout_rate,
+                                  int64_t given, int64_t wanted) {
+  AttentionOperands operands = {key_lengths, q,     k,      v,          block_rows, block_cols,
+                                columns,     scale, causal, allow_tf32, soft_cap,   dropout_rate};
+  operands.limits = limits;
+  OptionalBuffers rest(options, given);
+  take_options(rest, operands);
+  OptionalBuffers results(gradients, wanted);
+  run_attention_gradient(
+      device, operands,
+      {out, log_sum_exp, dout, *dq, *dk, *dv, rest.next(kPattern), rest.next(kPattern),
+       rest.next(kPattern), rest.next(kRemainders), results.next(kBias), results.next(kSlopes)});
+}
+
+template <int kCount, class Binding>
+auto with_operands(Binding&& binding) {
+  if constexpr (kCount == 1) {
+    return std::move(binding).template Arg<Array>();
+  } else {
+    return with_operands<kCount - 1>(std::move(binding).template Arg<Array>());
+  }
+}
+
+template <int kCount, class Binding>
+auto with_results(Binding&& binding) {
+  if constexpr (kCount == 1) {
+    return std::move(binding).template Ret<Array>();
+  } else {
+    return with_results<kCount - 1>(std::move(binding).template Ret<Array>());
+  }
 }
 
 template <class Binding>
@@ -141,41 +229,46 @@ auto with_attributes(Binding&& binding) {
       .template Attr<bool>("allow_tf32");
 }
 
+template <class Binding>
+auto with_attributes_v2(Binding&& binding) {
+  return with_attributes(std::move(binding))
+      .template Attr<double>("soft_cap")
+      .template Attr<double>("dropout_rate")
+      .template Attr<int64_t>("given");
+}
+
 }  // namespace
 
 JSPARSE_EXPORT XLA_FFI_Error* jsparse_attention(XLA_FFI_CallFrame* frame) {
-  static const ffi::Ffi* handler = make_handler("attention",
-                                                with_attributes(bind_device()
-                                                                    .Arg<Indices>()
-                                                                    .Arg<Indices>()
-                                                                    .Arg<Indices>()
-                                                                    .Arg<ffi::AnyBuffer>()
-                                                                    .Arg<ffi::AnyBuffer>()
-                                                                    .Arg<ffi::AnyBuffer>()
-                                                                    .Ret<ffi::AnyBuffer>()
-                                                                    .Ret<ffi::AnyBuffer>()),
-                                                handle_attention);
+  static const ffi::Ffi* handler =
+      make_handler("attention", with_attributes(with_results<2>(with_operands<6>(bind_device()))),
+                   handle_attention);
   return handler->Call(frame);
 }
 
 JSPARSE_EXPORT XLA_FFI_Error* jsparse_attention_gradient(XLA_FFI_CallFrame* frame) {
-  static const ffi::Ffi* handler = make_handler("attention_gradient",
-                                                with_attributes(bind_device()
-                                                                    .Arg<Indices>()
-                                                                    .Arg<Indices>()
-                                                                    .Arg<Indices>()
-                                                                    .Arg<Indices>()
-                                                                    .Arg<Indices>()
-                                                                    .Arg<ffi::AnyBuffer>()
-                                                                    .Arg<ffi::AnyBuffer>()
-                                                                    .Arg<ffi::AnyBuffer>()
-                                                                    .Arg<ffi::AnyBuffer>()
-                                                                    .Arg<ffi::AnyBuffer>()
-                                                                    .Arg<ffi::AnyBuffer>()
-                                                                    .Ret<ffi::AnyBuffer>()
-                                                                    .Ret<ffi::AnyBuffer>()
-                                                                    .Ret<ffi::AnyBuffer>()),
-                                                handle_gradient);
+  static const ffi::Ffi* handler = make_handler(
+      "attention_gradient", with_attributes(with_results<3>(with_operands<11>(bind_device()))),
+      handle_attention_gradient);
+  return handler->Call(frame);
+}
+
+JSPARSE_EXPORT XLA_FFI_Error* jsparse_attention_v2(XLA_FFI_CallFrame* frame) {
+  static const ffi::Ffi* handler = make_handler(
+      "attention",
+      with_attributes_v2(
+          with_results<2>(with_operands<5>(bind_device()).RemainingArgs()).RemainingRets()),
+      handle_attention_v2);
+  return handler->Call(frame);
+}
+
+JSPARSE_EXPORT XLA_FFI_Error* jsparse_attention_gradient_v2(XLA_FFI_CallFrame* frame) {
+  static const ffi::Ffi* handler = make_handler(
+      "attention_gradient",
+      with_attributes_v2(
+          with_results<3>(with_operands<8>(bind_device()).RemainingArgs()).RemainingRets())
+          .Attr<int64_t>("wanted"),
+      handle_attention_gradient_v2);
   return handler->Call(frame);
 }
 

@@ -79,6 +79,13 @@ class CudaBuffers {
     if (operand) add(*operand);
   }
 
+  void add(xla::ffi::RemainingArgs operands) { add_each(operands); }
+  void add(xla::ffi::RemainingRets results) { add_each(results); }
+  template <class Remaining>
+  void add_each(Remaining buffers) {
+    for (size_t i = 0; i < buffers.size(); ++i) add(*buffers.template get<xla::ffi::AnyBuffer>(i));
+  }
+
   std::vector<Extent> extents_;
   int next_operand_ = 0, next_result_ = kScratch;
 };

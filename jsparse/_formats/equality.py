@@ -1,4 +1,4 @@
-"""Compares matrices by the entries that they store."""
+"""Compares matrices by the entries that they store, and patterns by their slots."""
 
 import hashlib
 from typing import Any
@@ -59,3 +59,14 @@ def are_equal(first: Any, second: Any) -> bool:
             "arrays that this process holds and has not donated."
         )
     return False  # a tree of shapes or shardings has no entries, and equals only itself
+
+
+def have_same_slots(first: Pattern, second: Pattern) -> bool | np.bool_ | jax.Array:
+    """For patterns of one size. The answer is traced if their indices are."""
+    if not first.is_dynamic and not second.is_dynamic:
+        return first == second
+    pairs = ((first.indptr, second.indptr), (first.indices, second.indices))
+    if all(mine is theirs for mine, theirs in pairs):
+        return True
+    xp, *arrays = host.numpy_or_jax(*pairs[0], *pairs[1])
+    return xp.array_equal(*arrays[:2]) & xp.array_equal(*arrays[2:])

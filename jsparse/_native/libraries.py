@@ -22,6 +22,8 @@ _SHARED_OPS = (
     "argmax_scatter_add",
     "attention",
     "attention_gradient",
+    "attention_gradient_v2",
+    "attention_v2",
     "clean_offsets",
     "row_max",
     "sddmm",
@@ -43,7 +45,8 @@ _CPU_OPS = (
 _CUDA_OPS = (*_SHARED_OPS, "bag_sum", "marked_sddmm", "marked_spmm")
 _OPS = sorted({*_CPU_OPS, *_CUDA_OPS})
 # Exported programs name their targets, so a change to a handler's operands needs a new version.
-_TARGET_VERSION = 1
+# That is an op of its own, whose name ends with the version, and the old one stays.
+_VERSION = re.compile(r"_v\d+$")
 # For the same reason, these ops keep the names under which their targets were released.
 _RELEASED_NAMES = {
     "argmax_scatter_add": "credit",
@@ -89,7 +92,7 @@ def find(name: str) -> Path:
 
 
 def target_name(op: str, prefix: str = "jsparse") -> str:
-    return f"{prefix}_{_RELEASED_NAMES.get(op, op)}_v{_TARGET_VERSION}"
+    return f"{prefix}_{_RELEASED_NAMES.get(op, op)}{'' if _VERSION.search(op) else '_v1'}"
 
 
 def check_declared(op: str) -> None:

@@ -166,6 +166,17 @@ def _attention_gradient(operands: Sequence[Any], *_: Any, **__: Any) -> Any:
     return _padded_heads(*qkv_and_out, dout) + log_sum.size
 
 
+def _attention_v2(operands: Sequence[Any], *_: Any, **__: Any) -> Any:
+    # Rows are split only until the card is full: under twice its warps, with 16 queries each.
+    parts = 2 * 4 * _BLOCKS_TO_FILL * 16 * _packs(128 + 4, 4)
+    return _padded_heads(*operands[2:5]) + parts
+
+
+def _attention_gradient_v2(operands: Sequence[Any], *_: Any, **__: Any) -> Any:
+    *qkv_and_out, log_sum, dout = operands[2:8]
+    return _padded_heads(*qkv_and_out, dout) + log_sum.size
+
+
 def _clean_offsets(operands: Sequence[Any], clean: Any, **_: Any) -> Any:
     return _packs(clean.size // 512, 4)
 
@@ -173,6 +184,8 @@ def _clean_offsets(operands: Sequence[Any], clean: Any, **_: Any) -> Any:
 _BOUNDS: dict[str, Callable[..., Any]] = {
     "attention": _attention,
     "attention_gradient": _attention_gradient,
+    "attention_gradient_v2": _attention_gradient_v2,
+    "attention_v2": _attention_v2,
     "bag_sum": _bag_sum,
     "clean_offsets": _clean_offsets,
     "argmax_scatter_add": _argmax_scatter_add,

@@ -5,6 +5,7 @@ from importlib.util import find_spec as _find_spec
 if _find_spec("flax") is None:
     raise ImportError("jsparse.nnx needs Flax. Run `pip install flax`, or install the `nnx` extra.")
 
+from jsparse.nnx._attention import attention_fn
 from jsparse.nnx._embedding import EmbeddingBag, Table
 from jsparse.nnx._files import restore, save
 from jsparse.nnx._gradient import value_and_grad
@@ -23,6 +24,7 @@ __all__ = [
     "SparseLinear",
     "TTEmbeddingBag",
     "Table",
+    "attention_fn",
     "finalize",
     "migrate",
     "prune",

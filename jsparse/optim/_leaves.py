@@ -12,7 +12,8 @@ from jsparse._formats.compressed import BSR
 from jsparse._formats.matrix import SparseMatrix
 from jsparse._formats.pattern import Pattern
 from jsparse._formats.row_sparse import RowSparse
-from jsparse._primitives.tables import rounding, rule
+from jsparse._primitives.noise import element_noise
+from jsparse._primitives.tables import rule
 from jsparse._primitives.tables.rule import Coefficients, Variables
 from jsparse._primitives.tables.update_rows import RowGradient, update_rows
 from jsparse._sharding.explicit import out_sharding, reshaped, specs_of, vary_together
@@ -148,7 +149,7 @@ def dense_update(
     noise, shape = None, grad.shape
     if seed is not None and grad.size:
         rows, columns = _positions(shape, range(axes)), _positions(shape, range(axes, len(shape)))
-        noise = rounding.element_noise(seed, rows, columns)
+        noise = element_noise(seed, rows, columns)
     return rule.apply(old, grad, coefficients, step, noise)
 
 

@@ -153,7 +153,7 @@ class ArgumentTest(base.TestCase):
             (TypeError, "real floating-point.* q int32", {"q": np.int32(x)}),
             (ValueError, "add an axis", dict.fromkeys("qkv", x[0, :, 0])),
             (ValueError, r"without the batch, got q float32\[20, 8\].*8\]\.$", {"q": x[0, :, 0]}),
-            (ValueError, "k and v must have the same shape", {"v": x[..., :4]}),
+            (ValueError, "k and v must have the same shape", {"v": x[:, :4]}),
             (ValueError, "same batch and dim", {"q": x[:1]}),
             (ValueError, "3 query heads .* 4 key heads", {"q": x[:, :, :3]}),
             (ValueError, "scale must be finite", {"scale": np.inf}),

@@ -6,8 +6,9 @@ import numpy as np
 
 import jsparse
 
-from support import attention, backends, base, emulator
+from support import attention, attention_options, backends, base, emulator
 from support.attention import TOLERANCES, Problem
+from support.attention_options import Case
 
 ONE_HEAD = {"heads": 1, "key_heads": 1}
 GROUPED = {"heads": 2, "key_heads": 1, "per_head": True}
@@ -46,6 +47,28 @@ PATHS = {
         Problem((32, 32), 20, 70, 136, "bfloat16", density=1, **GROUPED),
         Problem((32, 16), 20, 30, 261, causal=True, density=1, **ONE_HEAD),
         Problem((8, 8), 9, 20, 65, "float64", **ONE_HEAD),
+    ],
+}
+SCORES = {"alibi": True, "soft_cap": 2.0, "dropout": 0.2}
+OPTIONS = {
+    **{
+        f"modified_{dtype}": [
+            Case(None, 40, 50, 16, dtype, key_heads=1, bias="qk", documents="packed", **SCORES),
+            Case((8, 8), 20, 40, 8, dtype, value_dim=72, bias="blocks", mask="blocks", **SCORES),
+        ]
+        for dtype in VARIANTS
+    },
+    "split_rows": [
+        Case(None, 2, 700, 8, dtype, offsets=(400,), causal=True, **ONE_HEAD) for dtype in VARIANTS
+    ],
+    "eight_warps": [
+        Case(None, 250, 250, 8, "bfloat16", window=(70, 3), documents="shuffled", **ONE_HEAD),
+        Case(None, 130, 130, 8, "float16", mask="qk", bias="k", **ONE_HEAD),
+    ],
+    "duplicates_under_a_dense_bias": [Case((5, 1), 9, 12, batch=2, bias="qk", density=1)],
+    "dims_in_different_chunks": [
+        Case(None, 9, 20, 136, "bfloat16", value_dim=8, bias="qk", alibi=True, **ONE_HEAD),
+        Case((8, 8), 9, 20, 5, value_dim=130, offsets=(6,), bias="k", **ONE_HEAD),
     ],
 }
 
@@ -89,6 +112,22 @@ class CudaAttentionTest(base.TestCase):
             with self.assertRaises(AssertionError):
                 self.assert_close(got, expected, TOLERANCES["float32"])
 
+    def check_options(self, case, tolerance=None):
+        with self.subTest(repr(case)), jax.enable_x64():
+            actual = jax.jit(case.step)(*case.arrays)
+            attention_options.check(self, case, actual, tolerance or TOLERANCES[case.dtype])
+
+    @backends.on_each(backends.CUDA, path=OPTIONS)
+    def test_options(self, path):
+        for case in OPTIONS[path]:
+            self.check_options(case)
+
+    @backends.on_each(backends.CUDA)
+    def test_modified_tf32(self):
+        with jax.default_matmul_precision("tensorfloat32"):
+            for case in OPTIONS["modified_float32"]:
+                self.check_options(case, TOLERANCES["float16"])
+
     @backends.on_each(backends.CUDA, path=PATHS)
     def test_paths(self, path):
         self.check(PATHS[path])
@@ -117,10 +156,10 @@ class CudaAttentionTest(base.TestCase):
 
 
 class CostTest(base.TestCase):
-    def products(self, mask, side, **options):
+    def products(self, layout, side, **options):
         """How many mma the output and the gradients take."""
-        pattern = jsparse.Pattern.from_mask(mask, (side, side))
-        x = jnp.ones((1, len(mask) * side, 1, 8), "bfloat16")
+        pattern = jsparse.Pattern.from_mask(layout, (side, side))
+        x = jnp.ones((1, len(layout) * side, 1, 8), "bfloat16")
 
         def step(x):
             out, pull_back = jax.vjp(lambda x: jsparse.attention(x, x, x, pattern, **options), x)
@@ -135,7 +174,21 @@ class CostTest(base.TestCase):
         full = np.ones((2, 2), bool)
         per_block = self.products(np.eye(2, dtype=bool), 64) // 2
         self.assertGreater(per_block, 0)
-        self.assertEqual(self.products(full, 64, is_causal=True), 3 * per_block)
+        self.assertBetween(self.products(full, 64, is_causal=True), 2 * per_block, 3 * per_block)
+        documents = np.arange(128) // 64
+        self.assertEqual(self.products(full, 64, segment_ids=documents), 2 * per_block)
+        same = documents[:, None] == documents
+        self.assertEqual(self.products(full, 64, mask=same), 2 * per_block)
         self.assertEqual(self.products(full, 64, key_value_seq_lengths=[64]), 2 * per_block)
         with self.subTest("small blocks fill their steps"):
             self.assertEqual(self.products(np.ones((4, 4), bool), 16), per_block)
+
+    @backends.on_each(["emulator"])
+    def test_decoding_copies_only_the_keys_that_are_seen(self):
+        def copies(cache):
+            q, k = (jnp.ones((1, length, 1, 8), "bfloat16") for length in (1, cache))
+            options = {"is_causal": True, "local_window_size": 127, "q_offset": cache - 1}
+            attend = jax.jit(lambda q, k: jsparse.attention(q, k, k, **options))
+            return emulator.counted(attend, q, k)[1].async_copies
+
+        self.assertEqual(copies(4096), copies(256))

@@ -29,13 +29,13 @@ INTENDED = (
     (r"tiled_spmm::multiply<(float|double)>", 2, (ASYNC_COPY, r"LDS\.128", r"STG\.E\.128")),
     (r"tiled_spmm::multiply<B?Float16>", 2, (ASYNC_COPY, r"LDS\.64", r"STG\.E\.64")),
     (r"csr_sddmm::sample<\w+, [248],", 8, (WIDE_LOAD, r"SHFL\.BFLY")),
-    (rf"{ATTENTION}<BFloat16", 6, (*HALF_ATTENTION, r"HMMA\.16816\.F32\.BF16")),
-    (rf"{ATTENTION}<Float16", 6, (*HALF_ATTENTION, r"HMMA\.16816\.F32$")),
-    (rf"{ATTENTION}<float.*false>", 6, (ASYNC_COPY, r"LDS\.128", "FFMA")),
-    (rf"{ATTENTION}<float.*true>", 6, (*TENSOR_CORES, r"LDS\.128", r"HMMA\.1688\.F32\.TF32")),
+    (rf"{ATTENTION}<BFloat16", 12, (*HALF_ATTENTION, r"HMMA\.16816\.F32\.BF16")),
+    (rf"{ATTENTION}<Float16", 12, (*HALF_ATTENTION, r"HMMA\.16816\.F32$")),
+    (rf"{ATTENTION}<float.*false>", 12, (ASYNC_COPY, r"LDS\.128", "FFMA")),
+    (rf"{ATTENTION}<float.*true>", 12, (*TENSOR_CORES, r"LDS\.128", r"HMMA\.1688\.F32\.TF32")),
     (r"sum_even_bags<\w+, [248]>", 4, (WIDE_LOAD, r"STG\.E\.128")),
     (r"(update_each_row|sum_pieces)<\w+, true", 6, (WIDE_LOAD, r"STG\.E\.128")),
-    (rf"{ATTENTION}<double", 3, (ASYNC_COPY, r"LDS\.128", "DFMA")),
+    (rf"{ATTENTION}<double", 6, (ASYNC_COPY, r"LDS\.128", "DFMA")),
 )
 
 

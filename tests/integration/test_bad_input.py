@@ -91,8 +91,10 @@ OWN = {
     "TTEmbedding.from_fbtt": dict(cores=[ones(1, 2, 4), ones(1, 2, 6)]),
     "TTEmbedding.with_cache": dict(counters=4),
     "attention": dict(
-        q=ones(1, 4, 1, 2), k=ones(1, 6, 1, 2), v=ones(1, 6, 1, 2),
-        key_value_seq_lengths=np.array([5]), query_seq_lengths=np.array([3]),
+        q=ones(1, 4, 1, 2), k=ones(1, 4, 1, 2), v=ones(1, 4, 1, 2), segment_ids=IDS,
+        key_value_seq_lengths=np.array([3]), query_seq_lengths=np.array([3]), local_window_size=2,
+        mask=IDS > 0, bias=ones(4, 4), alibi_slopes=ones(1), logits_soft_cap=9.0, dropout_rate=0.1,
+        dropout_key=KEY,
     ),
     "backend": dict(name="portable"),
     "concatenate": dict(matrices=[A, A]),
@@ -151,6 +153,8 @@ ALLOWED = {
     "from_mask mask": "scipy", "within": "scipy",
     "prune filter": "none text sparse", "path": "text", "hash_ids ids": "scalar axes negative huge",
     "diags offsets": "negative huge scalar", "diagonal k": "negative", "eye k": "negative",
+    "attention mask": "scalar", "attention bias": "scalar sparse", "alibi_slopes": "scalar",
+    "segment_ids": "negative",
     "tril k": "negative", "triu k": "negative",
     "patterns": "none", "sources": "none", "data": "none holes",
 }
@@ -253,7 +257,8 @@ def valid_call(name, client=None):
 def parameters(function):
     if inspect.isclass(function):  # Flax's metaclass hides the signature
         return dict(list(inspect.signature(function.__init__).parameters.items())[1:])
-    return inspect.signature(function).parameters
+    declared = inspect.signature(function).parameters
+    return {name: own for name, own in declared.items() if own.kind != own.VAR_KEYWORD}
 
 
 def mistakes(name, function, arguments):

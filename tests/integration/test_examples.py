@@ -58,6 +58,18 @@ class ExampleTest(base.TestCase):
         self.assertAlmostEqual(sparse / dense, 1, delta=0.02)
         self.assertLess(bits.max(), 4)  # the characters' frequencies alone give about 4.6
 
+    def transformer(self, peer, *flags):
+        flags += "--length=128", "--window=16", "--heads=2", "--steps=60", "--generate=40"
+        output = self.output("examples/transformer.py", *flags)
+        bits = re.findall(rf"^(?:jsparse|{peer}) +([\d.]+) +\d+ ms", output, re.M)
+        ours, theirs = map(float, bits)
+        self.assertLess(ours, 4)  # the characters' frequencies alone give about 4.6
+        self.assertAlmostEqual(ours, theirs, delta=0.03)
+        self.assertLess(float(re.search(r"full forward pass by at most (\S+)\.", output)[1]), 1e-4)
+
+    def test_transformer_learns_as_with_dense_attention_and_decodes_its_full_pass(self):
+        self.transformer("dense attention")
+
     def test_rigl_learns_with_one_compilation(self):
         output = self.output("examples/rigl.py", "--seeds=1", "--steps=600")
         self.assertGreater(float(re.search(r"RigL +([\d.]+)%", output)[1]), 90)

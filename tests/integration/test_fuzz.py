@@ -52,7 +52,22 @@ def everything(pattern, ids, offsets, table):
         ]
         return sum(result.sum() for result in results)
 
-    attended, pull_back = jax.vjp(lambda q: jsparse.attention(q, q, q, pattern), q)
+    def attend(q, values):
+        options = {
+            "q_offset": offsets[1],
+            "local_window_size": (offsets[-1], offsets[-2]),
+            "segment_ids": ids[: len(q)] // 9,
+            "query_seq_lengths": offsets[-3],
+            "alibi_slopes": values[:1],
+        }
+        bias, dense = jsparse.CSR(values, pattern), q[:, 0, :1] * q[None, :, 0, 1]
+        return (
+            jsparse.attention(q, q, q, pattern)
+            + jsparse.attention(q, q, q, pattern, bias=bias, mask=bias.astype(bool), **options)
+            + jsparse.attention(q, q, q, bias=dense, mask=dense > 0, **options)
+        )
+
+    attended, pull_back = jax.vjp(attend, q, jnp.ones(pattern.capacity))
     opt = jsparse.optim.adagrad(1.0, row_wise=True)
     gradient = jsparse.RowSparse(ids, table[: len(offsets) - 1], offsets)
     finite = [

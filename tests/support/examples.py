@@ -1,6 +1,7 @@
 """Each example's training step, with arguments for a batch of `scale` times the usual size."""
 
 import contextlib
+import functools
 import runpy
 import sys
 from types import SimpleNamespace
@@ -36,6 +37,13 @@ def _char_lstm(example, scale):
 def _rigl(example, scale):
     batch = scale * example.BATCH
     return example.train_step, example.initial_network(0), floats(batch, 64), ints(batch), floats()
+
+
+def _transformer(example, scale):
+    params = example.initial_params(100)
+    text = example.Text(*[ints(scale * flags.FLAGS.batch, flags.FLAGS.length + 1)] * 2)
+    step = functools.partial(example.train_step, model=example.OURS)
+    return step, params, example.optimizer().init(params), text
 
 
 def _poisson(example, scale):
@@ -82,7 +90,7 @@ def _recommender(example, scale):
 
 STEPS = {
     build.__name__[1:]: build
-    for build in (_digits, _char_lstm, _rigl, _gcn, _gat, _recommender, _poisson)
+    for build in (_digits, _char_lstm, _rigl, _gcn, _gat, _recommender, _poisson, _transformer)
 }
 
 

@@ -114,6 +114,14 @@ def _on_patterns(n):
     def attend(q, k, v):
         return jsparse.attention(q, k, v, pattern(BLOCK), is_causal=True)
 
+    def attend_with_options(q, k, v, bias, ids):
+        options = {"alibi_slopes": bias[0, : q.shape[2]], "bias": bias, "segment_ids": ids}
+        options |= {"dropout_rate": 0.1, "dropout_key": jax.random.key(0), "logits_soft_cap": 9.0}
+        return jsparse.attention(q, k, v, is_causal=True, local_window_size=99, **options)
+
+    def decode(q, k, v, offset):
+        return jsparse.attention(q[:, :1], k, v, is_causal=True, q_offset=offset)
+
     def from_edges(rows, cols, data, x):
         return CSR.from_coo(rows, cols, data, shape) @ x
 
@@ -122,6 +130,14 @@ def _on_patterns(n):
 
     return {
         "attention": Use(attend, qkv, "attention attention_gradient"),
+        "attention/options": Use(
+            attend_with_options,
+            (*qkv, floats(qkv[0].shape[1], qkv[0].shape[1]), ints(*qkv[0].shape[:2])),
+            "attention_v2 attention_gradient_v2",
+        ),
+        "attention/decoding": Use(
+            decode, (*qkv, ints(qkv[0].shape[0])), "attention_v2 attention_gradient_v2"
+        ),
         "softmax": Use(of_matrix(jsparse.softmax), (csr,), f"row_max {both}"),
         "outer_sum": Use(
             lambda a, b: jsparse.outer_sum(a, b, pattern()).values, (vector,) * 2, both

@@ -138,6 +138,13 @@ def attention(op, dtype, batch, length, heads, dim):
     inputs = [array("int32", batch), x, x, x]
     if op == "attention":
         return Call(op, [*index, *inputs], [x, log_sum], attributes)
+    if op.endswith("_v2"):
+        attributes |= {"soft_cap": 0.0, "dropout_rate": 0.0, "given": 0}
+        inputs.insert(1, array("int32", batch, 4))
+        if op == "attention_gradient_v2":
+            return Call(op, [*inputs, x, log_sum, x], [x] * 3, attributes | {"wanted": 0})
+        inputs[2] = q = array(dtype, batch, length % 20 + 1, heads, dim)  # few enough to be split
+        return Call(op, inputs, [q, array(log_sum.dtype, batch, heads, q.shape[1])], attributes)
     return Call(op, [*index, *index, *inputs, x, log_sum, x], [x] * 3, attributes)
 
 
@@ -154,6 +161,8 @@ MAKERS = {
     "argmax_scatter_add": _argmax_scatter_add,
     "attention": lambda rng: _attention(rng, "attention"),
     "attention_gradient": lambda rng: _attention(rng, "attention_gradient"),
+    "attention_gradient_v2": lambda rng: _attention(rng, "attention_gradient_v2"),
+    "attention_v2": lambda rng: _attention(rng, "attention_v2"),
     "bag_sum": _bag_sum,
     "clean_offsets": _clean_offsets,
     "row_max": _row_max,

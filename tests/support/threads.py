@@ -13,7 +13,7 @@ import numpy as np
 
 import jsparse
 
-from support import attention, kernels, plans, tables
+from support import attention, attention_options, kernels, plans, tables
 from support.kernels import Case
 
 # Each is enough work to be shared among threads.
@@ -43,6 +43,13 @@ ATTENTION = [
     attention.Problem((8, 8), 300, 300, 20, "bfloat16", key_heads=1),
     attention.Problem((1, 5), 200, 300, 20, key_heads=1),
 ]
+# Rows that are split, and the gradients of a shared bias, of a bias for each key, and of slopes.
+ATTENTION_OPTIONS = [
+    attention_options.Case(None, 1, 9000, 40, alibi=True, dropout=0.1),
+    attention_options.Case(None, 200, 300, 20, batch=2, documents="packed", bias="qk", alibi=True),
+    attention_options.Case((8, 8), 300, 300, 20, key_heads=1, bias="k", alibi=True),
+    attention_options.Case((8, 8), 300, 300, 20, bias="blocks per head", alibi=True),
+]
 
 
 def digest(results):
@@ -61,6 +68,7 @@ def print_digests():
         assert problem.kernel in made or plans.library().name == "baseline", problem
     print(digest(tables.large_step()))
     print(digest(attention.run(ATTENTION)))
+    print(digest([jax.jit(case.step)(*case.arrays) for case in ATTENTION_OPTIONS]))
 
 
 def call_from_several_threads():

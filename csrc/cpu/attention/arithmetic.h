@@ -13,31 +13,79 @@ namespace jsparse {
 template <class A>
 inline constexpr A kInfinity = std::numeric_limits<A>::infinity();
 
-// e^x for x <= 0, to about an ulp. What would be subnormal is 0, and NaN stays NaN.
+// e^x as power * (1 + rest * series), for x <= 0.
 template <class V>
-JSPARSE_INLINE V exp_nonpositive(V x) {
+class Exponential {
   using A = Lane<V>;
-  using Bits = Vec<std::conditional_t<sizeof(A) == 4, uint32_t, uint64_t>, kSize<V>>;
   using Limits = std::numeric_limits<A>;
-  constexpr int kFraction = Limits::digits - 1, kDegree = sizeof(A) == 4 ? 7 : 13;
+
+ public:
+  JSPARSE_INLINE explicit Exponential(V x) : x_(x) {
+    using Bits = Vec<std::conditional_t<sizeof(A) == 4, uint32_t, uint64_t>, kSize<V>>;
+    const V rounded = multiply_add(x, splat<V>(std::numbers::log2e_v<A>), splat<V>(kRounder));
+    const V n = rounded - kRounder;
+    power_ = V(Bits(rounded) << kFraction);
+    rest_ = multiply_add(n, splat<V>(-kLow), multiply_add(n, splat<V>(-kHigh), x));
+    series_ = splat<V>(kSeries[kDegree]);
+#pragma GCC unroll 16
+    for (int i = kDegree - 1; i > 0; --i) {
+      series_ = multiply_add(series_, rest_, splat<V>(kSeries[i]));
+    }
+  }
+
+  // To about an ulp. What would be subnormal is 0, and NaN stays NaN.
+  JSPARSE_INLINE V value() const {
+    return x_ < kLeast ? V{} : multiply_add(series_, rest_, splat<V>(1)) * power_;
+  }
+
+  // e^x - 1, without the cancellation near 0.
+  JSPARSE_INLINE V minus_one() const {
+    return x_ < kLeast ? splat<V>(-1) : multiply_add(series_ * rest_, power_, power_ - 1);
+  }
+
+ private:
+  static constexpr int kFraction = Limits::digits - 1, kDegree = sizeof(A) == 4 ? 7 : 13;
   // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
-  constexpr A kRounder = A(3ull << (kFraction - 1)) + (Limits::max_exponent - 1);
+  static constexpr A kRounder = A(3ull << (kFraction - 1)) + (Limits::max_exponent - 1);
   // ln 2 in two parts, the first so short that its multiples are exact.
-  constexpr A kHigh = sizeof(A) == 4 ? 0x1.62e4p-1 : 0x1.62e42feep-1;
-  constexpr A kLow = sizeof(A) == 4 ? 0x1.7f7d1cf79abcap-20 : 0x1.a39ef35793c76p-33;
-  constexpr auto kSeries = [] {
+  static constexpr A kHigh = sizeof(A) == 4 ? 0x1.62e4p-1 : 0x1.62e42feep-1;
+  static constexpr A kLow = sizeof(A) == 4 ? 0x1.7f7d1cf79abcap-20 : 0x1.a39ef35793c76p-33;
+  static constexpr A kLeast = Limits::min_exponent * kHigh;
+  static constexpr auto kSeries = [] {
     std::array<double, kDegree + 1> terms = {1};
     for (int i = 1; i <= kDegree; ++i) terms[i] = terms[i - 1] / i;
     return terms;
   }();
 
-  const V rounded = multiply_add(x, splat<V>(std::numbers::log2e_v<A>), splat<V>(kRounder));
-  const V n = rounded - kRounder;
-  const V rest = multiply_add(n, splat<V>(-kLow), multiply_add(n, splat<V>(-kHigh), x));
-  V series = splat<V>(kSeries[kDegree]);
-#pragma GCC unroll 16
-  for (int i = kDegree - 1; i >= 0; --i) series = multiply_add(series, rest, splat<V>(kSeries[i]));
-  return x < Limits::min_exponent * kHigh ? V{} : series * V(Bits(rounded) << kFraction);
+  V x_, power_, rest_, series_;
+};
+
+template <class V>
+JSPARSE_INLINE V exp_nonpositive(V x) {
+  return Exponential<V>(x).value();
+}
+
+// The `Math` of core/score_rule.h.
+template <class A>
+struct VectorMath {
+  using V = Vec<A>;
+  using Words = Vec<uint32_t, kLanes<A>>;
+
+  JSPARSE_INLINE static V tanh(V x) {
+    const V below_one = Exponential<V>(x < 0 ? x + x : -x - x).minus_one();
+    const V negative = below_one / (2 + below_one);
+    return x < 0 ? negative : -negative;
+  }
+  JSPARSE_INLINE static V multiply_add(V a, V b, V c) { return jsparse::multiply_add(a, b, c); }
+  // The words count as signed.
+  JSPARSE_INLINE static V to_real(Words words) {
+    return __builtin_convertvector(Vec<int32_t, kLanes<A>>(words), V);
+  }
+};
+
+template <class V>
+JSPARSE_INLINE V larger(V a, V b) {
+  return a > b ? a : b;
 }
 
 // What to subtract from a query's scores before exp: the largest of them, or 0 if that is minus
@@ -64,12 +112,12 @@ struct LeftOperand {
 };
 
 template <class A>
-LeftOperand<A> as_is(ScratchMatrix<A> matrix) {
+LeftOperand<std::remove_const_t<A>> as_is(ScratchMatrix<A> matrix) {
   return {matrix.data, matrix.stride, 1};
 }
 
 template <class A>
-LeftOperand<A> transposed(ScratchMatrix<A> matrix) {
+LeftOperand<std::remove_const_t<A>> transposed(ScratchMatrix<A> matrix) {
   return {matrix.data, 1, matrix.stride};
 }
 

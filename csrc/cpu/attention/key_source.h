@@ -12,24 +12,26 @@ class KeySource {
  public:
   HeadRows<const T> k = {}, v = {};
 
-  KeySource(const AttentionInputs<T>& in, int workers, Scratch& scratch) {
-    constexpr double kReadsToRepay = 12;
+  KeySource(const AttentionInputs<T>& in, int workers, Scratch& scratch, bool may_copy = true) {
+    if (!may_copy) return;
+    // Tiles of float32 and float64 read a copy in place, which also spares them their gathers.
+    const double reads_to_repay = sizeof(T) > 2 && tile_height(in) > 1 ? 4 : 12;
     constexpr size_t kMostBytes = 16 << 20;  // every worker has a copy of its own
-    const int64_t size = 2 * in.keys * in.dim;
-    const double tiles_per_row = double(QueryTiles(in).count()) / in.pattern.rows;
-    const double reads = tiles_per_row * in.pattern.capacity * in.pattern.block_cols *
+    const int64_t size = in.keys * (in.dim + in.value_dim);
+    const double reads = double(ceil_div(in.queries, tile_height(in))) * keys_per_tile(in, 0) *
                          (in.heads / in.key_heads) / ceil_div(workers, in.batch * in.key_heads);
-    if (in.key_heads > 1 && reads >= kReadsToRepay * in.keys && size * sizeof(T) <= kMostBytes) {
+    if (in.key_heads > 1 && reads >= reads_to_repay * in.keys && size * sizeof(T) <= kMostBytes) {
       copies_ = scratch.take<T>(size);
     }
   }
 
   void move_to(const Head<T>& head) {
-    const HeadRows<const T> own = head.of_keys(head.in.k);
+    if (std::exchange(head_, head.flat_number()) == head.flat_number()) return;
+    const HeadRows<const T> own = head.like_k(head.in.k);
     if (std::exchange(current_, own.data) == own.data) return;
-    k = own, v = head.of_keys(head.in.v);
+    k = own, v = head.like_v(head.in.v);
     if (!copies_) return;
-    const int64_t length = head.in.key_length(head.item);
+    const int64_t length = head.in.band(head.item).cols;
     k = copy(k, length, copies_), v = copy(v, length, copies_ + length * own.dim);
   }
 
@@ -40,6 +42,7 @@ class KeySource {
   }
 
   T* copies_ = nullptr;
+  int64_t head_ = -1;
   const T* current_ = nullptr;
 };
 

@@ -1,172 +1,87 @@
 // How both attention kernels cut a head into tiles, and move its rows to and from scratch memory.
 //
 // A query tile is up to 64 queries of one block row. The keys that it sees are gathered 64 at a
-// time, from any of the row's blocks, so every block shape gives the same dense products. Keys past
-// the sequence's length are never read.
+// time, from any of the row's blocks, so every block shape gives the same dense products.
 //
 // Scores are stored as [key, query]. With the queries in the lanes, a softmax needs no sum across
 // lanes, and keys need no transposing. If a block row has too few queries to fill the lanes, each
 // query is a tile of its own, and uses the products in single_query.h.
 #pragma once
 
-#include "core/attention.h"
 #include "cpu/attention/arithmetic.h"
+#include "cpu/attention/key_tiles.h"
 #include "cpu/common/scratch.h"
 
 namespace jsparse {
 
-inline constexpr int64_t kTileQueries = 64, kTileKeys = 64;
-
-// One head of a [batch, length, heads, dim] array.
 template <class T>
-struct HeadRows {
-  using Element = std::remove_const_t<T>;
-
-  T* data;
-  int64_t stride, dim;
-  const T* end;  // of the batch item
-
-  T* operator[](int64_t position) const { return data + position * stride; }
-  PartialVector<Element> tail() const { return PartialVector<Element>(dim % kLanes<Element>, end); }
-
-  // Calls body(column, elements) for each vector of a row. The last is padded with zeros.
-  template <class Body>
-  JSPARSE_INLINE void read(int64_t position, Body&& body) const {
-    const T* row = (*this)[position];
-    const int64_t whole = dim - dim % kLanes<Element>;
-    for (int64_t i = 0; i < whole; i += kLanes<Element>) body(i, load(row + i));
-    if (whole < dim) body(whole, tail().load(row + whole));
-  }
-
-  template <class A>
-  JSPARSE_INLINE void read(int64_t position, A* padded, A factor) const {
-    read(position, [=](int64_t i, Vec<A> elements) { store(padded + i, elements * factor); });
-  }
-
-  template <class A>
-  JSPARSE_INLINE void write(int64_t position, const A* padded, A factor) const {
-    T* row = (*this)[position];
-    const int64_t whole = dim - dim % kLanes<A>;
-    for (int64_t i = 0; i < whole; i += kLanes<A>) store(row + i, load(padded + i) * factor);
-    if (whole < dim) tail().store(row + whole, load(padded + whole) * factor);
-  }
-};
-
-template <class T>
-struct Head {
-  const AttentionInputs<T>& in;
-  int64_t item, number;
-
-  template <class E>
-  HeadRows<E> of_queries(E* array) const {
-    return rows(array, in.queries, in.heads, number);
-  }
-
-  template <class E>
-  HeadRows<E> of_keys(E* array) const {
-    return rows(array, in.keys, in.key_heads, number / (in.heads / in.key_heads));
-  }
-
-  template <class E>
-  E* of_log_sum_exp(E* array) const {
-    return array + (item * in.heads + number) * in.queries;
-  }
-
- private:
-  template <class E>
-  HeadRows<E> rows(E* array, int64_t length, int64_t heads, int64_t head) const {
-    const int64_t stride = heads * in.dim;
-    E* first = array + item * length * stride;
-    return {first + head * in.dim, stride, in.dim, first + length * stride};
-  }
-};
+int64_t tile_height(const AttentionInputs<T>& in) {
+  const int64_t height = std::min(in.pattern.block_rows, in.queries);
+  return 2 * height < kLanes<T> ? 1 : std::min(height, kTileQueries);
+}
 
 class QueryTiles {
  public:
   template <class T>
   explicit QueryTiles(const AttentionInputs<T>& in)
-      : height_(std::min(in.pattern.block_rows, in.queries)),
-        queries_(in.queries),
-        size_(2 * height_ < kLanes<T> ? 1 : kTileQueries),
-        per_row_(ceil_div(height_, size_)) {}
+      : follows_offset_(in.has_pattern() && in.limits),
+        tiles_(in.queries, in.pattern.block_rows, tile_height(in), follows_offset_),
+        per_task_(ceil_div(16, tile_height(in))) {}
 
-  int64_t count() const {
-    return queries_ / height_ * per_row_ + ceil_div(queries_ % height_, size_);
+  int64_t count() const { return tiles_.count(); }
+
+  // Short tiles are too little work to hand out one by one, so a task takes several.
+  int64_t tasks() const { return ceil_div(count(), per_task_); }
+  Range of_task(int64_t task) const {
+    return {task * per_task_, std::min((task + 1) * per_task_, count())};
   }
 
-  Range operator[](int64_t tile) const {
-    const int64_t top = tile / per_row_ * height_, begin = top + tile % per_row_ * size_;
-    return {begin, std::min({begin + size_, top + height_, queries_})};
+  template <class T>
+  QueryTile at(const Head<T>& head, int64_t tile) const {
+    return tiles_.at(tile, follows_offset_ ? head.in.offset(head.item) : 0);
   }
 
  private:
-  int64_t height_, queries_, size_, per_row_;
+  bool follows_offset_;
+  RowTiles tiles_;
+  int64_t per_task_;
 };
 
-// About how long one product over all stored blocks takes.
+// About how many keys a tile of this sequence sees.
 template <class T>
-int64_t product_cycles(const AttentionInputs<T>& in) {
-  const double per_block =
-      double(ceil_div(std::min(in.pattern.block_rows, in.queries), kLanes<T>)) *
-      std::min(in.pattern.block_cols, in.keys) * in.dim / 2;
-  const double per_head = per_block * in.pattern.capacity + in.queries * in.dim;
-  return static_cast<int64_t>(std::min(per_head * in.batch * in.heads, 1e15));
+int64_t keys_per_tile(const AttentionInputs<T>& in, int64_t item) {
+  const Band band = in.band(item);
+  const int64_t in_band = std::min(band.highest - band.lowest + tile_height(in),
+                                   std::max<int64_t>(band.seen_by({0, in.queries}).size(), 0));
+  return std::min(in_band, ceil_div(in.pattern.capacity * in.pattern.block_cols, in.pattern.rows));
 }
 
-struct KeyTile {
-  int64_t count = 0;
-  int64_t positions[kTileKeys];
-};
-
-// Yields the keys in `among` that some of a tile's queries see, in the pattern's order.
-class KeyTiles {
- public:
-  template <class T>
-  KeyTiles(const Head<T>& head, Range queries, Range among)
-      : pattern_(head.in.pattern.item(head.in.pattern_number(head.item, head.number))),
-        among_{among.begin, std::min({among.end, head.in.key_length(head.item),
-                                      head.in.causal ? queries.end : among.end})} {
-    const int64_t row = queries.begin / pattern_.block_rows;
-    entries_ = {pattern_.start(row), pattern_.start(row + 1)};
+// About how long one product over all tiles takes.
+template <class T>
+int64_t product_cycles(const AttentionInputs<T>& in) {
+  constexpr double kCyclesToFetch = 0.25;  // an element of a key, for a tile
+  const int64_t height = tile_height(in);
+  const double per_key = (ceil_div(height, kLanes<T>) / 2.0 + kCyclesToFetch) * in.queries / height;
+  double per_element = 0;
+  for (int64_t item = 0; item < in.batch; ++item) {
+    per_element += per_key * keys_per_tile(in, item) + in.queries;
   }
-
-  // A column out of range needs no check of its own: it has no key in `among_`.
-  bool any_left() {
-    while (block_.size() <= 0 && entries_.size() > 0) {
-      const int64_t first = pattern_.indices[entries_.begin++] * pattern_.block_cols;
-      block_ = {std::max(first, among_.begin), std::min(first + pattern_.block_cols, among_.end)};
-    }
-    return block_.size() > 0;
-  }
-
-  // Fills `tile` with the next keys. Returns false if none were left.
-  bool next(KeyTile& tile) {
-    KeyTiles own = *this;  // a local copy, which the stores to `tile` cannot alias
-    int64_t count = 0;
-    while (count < kTileKeys && own.any_left()) tile.positions[count++] = own.block_.begin++;
-    *this = own, tile.count = count;
-    return count > 0;
-  }
-
- private:
-  Pattern pattern_;
-  Range among_, entries_, block_ = {};
-};
+  return static_cast<int64_t>(std::min(per_element * in.heads * (in.dim + in.value_dim) / 2, 1e15));
+}
 
 // Allocates one worker's matrices, each in one of the three shapes that the kernels use.
 template <class A>
 class ScratchMatrices {
  public:
-  ScratchMatrices(Scratch& scratch, int64_t block_rows, int64_t dim)
-      : scratch_(scratch),
-        queries_(round_up(std::min(block_rows, kTileQueries), kLanes<A>)),
-        dim_(round_up(dim, kLanes<A>)) {}
+  template <class T>
+  ScratchMatrices(Scratch& scratch, const AttentionInputs<T>& in)
+      : scratch_(scratch), queries_(round_up(tile_height(in), kLanes<A>)) {}
 
   // [position, dim], [dim, query] and [key, query].
-  ScratchMatrix<A> rows(int64_t count = std::max(kTileQueries, kTileKeys)) {
-    return take(count, dim_);
+  ScratchMatrix<A> rows(int64_t dim, int64_t count = std::max(kTileQueries, kTileKeys)) {
+    return take(count, round_up(dim, kLanes<A>));
   }
-  ScratchMatrix<A> columns() { return take(dim_, queries_); }
+  ScratchMatrix<A> columns(int64_t dim) { return take(round_up(dim, kLanes<A>), queries_); }
   ScratchMatrix<A> scores() { return take(kTileKeys, queries_); }
 
  private:
@@ -175,47 +90,33 @@ class ScratchMatrices {
   }
 
   Scratch& scratch_;
-  int64_t queries_, dim_;
+  int64_t queries_;
 };
 
+// The tile's keys or values as a matrix. They are read in place if that is as good as a copy, and
+// are otherwise gathered into `room`.
 template <class T, class A>
-void gather_keys(ScratchMatrix<A> to, HeadRows<const T> from, const KeyTile& keys) {
-  for (int64_t j = 0; j < keys.count; ++j) {
-    from.read(keys.positions[j], [row = to[j]](int64_t i, Vec<A> own) { store(row + i, own); });
+ScratchMatrix<const A> key_rows(ScratchMatrix<A> room, HeadRows<const T> from,
+                                const KeyTile& keys) {
+  if constexpr (std::is_same_v<T, A>) {
+    if (keys.is_run && from.stride <= 2 * from.dim) return {from[keys.positions[0]], from.stride};
   }
+  for (int64_t j = 0; j < keys.count; ++j) {
+    from.read(keys.positions[j], [row = room[j]](int64_t i, Vec<A> own) { store(row + i, own); });
+  }
+  return {room.data, room.stride};
 }
 
-// Copies a tile's rows times `factor`, and then their transpose, whose spare lanes get zeros.
-template <class T, class A>
-void gather_queries(ScratchMatrix<A> rows, ScratchMatrix<A> columns, HeadRows<const T> from,
-                    Range queries, A factor) {
-  for (int64_t i = 0; i < queries.size(); ++i) from.read(queries.begin + i, rows[i], factor);
-  std::fill(rows[queries.size()], rows[round_up(queries.size(), kLanes<A>)], A{});
-  transpose(columns, rows, queries.size(), from.dim);
-}
-
-// The inverse of gather_queries, with `rows` as a temporary. Query i is multiplied by factor(i).
-template <class T, class A, class Factors>
-void scatter_queries(HeadRows<T> to, ScratchMatrix<A> rows, ScratchMatrix<A> columns, Range queries,
-                     Factors factor) {
-  transpose(rows, columns, to.dim, queries.size());
-  for (int64_t i = 0; i < queries.size(); ++i) to.write(queries.begin + i, rows[i], factor(i));
+// Transposes a tile's rows. The spare lanes get zeros.
+template <class A>
+void to_columns(ScratchMatrix<A> columns, ScratchMatrix<A> rows, int64_t queries, int64_t dim) {
+  std::fill(rows[queries], rows[round_up(queries, kLanes<A>)], A{});
+  transpose(columns, rows, queries, dim);
 }
 
 template <class A>
 void clear_columns(ScratchMatrix<A> columns, int64_t dim) {
   std::fill(columns[0], columns[round_up(dim, kLanes<A>)], A{});
-}
-
-// Computes the masked scores of a tile. Both kernels call this, so that the gradient's scores have
-// exactly the bits from which the forward pass computed the log-sum-exp.
-template <class A>
-void score(ScratchMatrix<A> scores, ScratchMatrix<A> k, const KeyTile& keys,
-           ScratchMatrix<A> q_columns, Range queries, int64_t dim, bool causal) {
-  multiply(Into::kReplace, scores, as_is(k), q_columns, {keys.count, dim, queries.size()});
-  for (int64_t j = 0; causal && j < keys.count; ++j) {
-    std::fill_n(scores[j], std::max<int64_t>(keys.positions[j] - queries.begin, 0), -kInfinity<A>);
-  }
 }
 
 }  // namespace jsparse

@@ -174,7 +174,4 @@ using Math = std::conditional_t<
     !Config::kTensorCores, ExactMath<Config>,
     std::conditional_t<sizeof(typename Config::T) == 4, Tf32Math<Config>, TensorCoreMath<Config>>>;
 
-JSPARSE_DEVICE float exponential(float x) { return power_of_two(x * 1.44269504f); }
-JSPARSE_DEVICE double exponential(double x) { return std::exp(x); }
-
 }  // namespace jsparse::cuda::fused_attention

@@ -69,19 +69,9 @@ class BlockIndex {
   unsigned rest_ = blockIdx.x;
 };
 
-// std::min and std::max are host functions.
-template <class T>
-JSPARSE_HOST_DEVICE constexpr T lesser(T a, std::type_identity_t<T> b) {
-  return b < a ? b : a;
-}
-template <class T>
-JSPARSE_HOST_DEVICE constexpr T greater(T a, std::type_identity_t<T> b) {
-  return a < b ? b : a;
-}
-
 // How many of the `size` positions from `begin` on come before `end`.
 JSPARSE_HOST_DEVICE constexpr int count_before(int64_t end, int64_t begin, int size) {
-  return static_cast<int>(lesser(greater(end - begin, 0), size));
+  return static_cast<int>(clamped(end - begin, 0, size));
 }
 
 }  // namespace jsparse::cuda

@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jsparse._common import checks, host
 from jsparse._formats.capacity import as_capacity, fitted_rows, guarded
+from jsparse._formats.equality import have_same_slots
 from jsparse._formats.matrix import SparseMatrix, check_sparse
 from jsparse._formats.pattern import DynamicPattern, Pattern
 from jsparse._formats.slots import Matrix
@@ -51,7 +51,7 @@ def plus(op: str, A: Any, B: Any) -> Any:
         )
     _check_shapes(op, A, B)
     A, B = alike(op, A, B)
-    same = capacity_of(A) == capacity_of(B) and _have_same_slots(A.pattern, B.pattern)
+    same = capacity_of(A) == capacity_of(B) and have_same_slots(A.pattern, B.pattern)
 
     if not checks.is_traced(same) and not same:
         return _by_position(op, A, B)
@@ -105,14 +105,3 @@ def _union(op: str, A: Matrix, B: Matrix, capacity: int | None) -> Matrix:
     entries = Entries.joined(Entries.of(op, A), Entries.of(op, B))
     capacity = bound_unless_static((A, B), capacity, len(entries.rows))
     return assemble(op, type(A), entries, A.shape, capacity, merge=True)
-
-
-def _have_same_slots(first: Pattern, second: Pattern) -> bool | np.bool_ | jax.Array:
-    """For patterns of one size. The answer is traced if their indices are."""
-    if not first.is_dynamic and not second.is_dynamic:
-        return first == second
-    pairs = ((first.indptr, second.indptr), (first.indices, second.indices))
-    if all(mine is theirs for mine, theirs in pairs):
-        return True
-    xp, *arrays = host.numpy_or_jax(*pairs[0], *pairs[1])
-    return xp.array_equal(*arrays[:2]) & xp.array_equal(*arrays[2:])

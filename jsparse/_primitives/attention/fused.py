@@ -1,18 +1,17 @@
 """The three primitives of fused attention.
 
-    attention(inputs)                       = out, log_sum    fused
-    attention_tangent(inputs, saved, dqkv)  = dout            linear in dqkv; unfused
-    attention_gradient(inputs, saved, dout) = dq, dk, dv      its transpose; fused
+    attention(inputs)                           = saved       fused
+    attention_tangent(inputs, saved, dinputs)   = dout        linear in dinputs; unfused
+    attention_gradient(inputs, saved, dout)     = dinputs     its transpose; fused
 
 Reverse mode transposes the tangent before it can run, so it never stores scores. The last two take
 their own derivatives from the unfused ops.
 
-`saved` is the first one's two results. They only spare the gradient's kernel some work: every rule
-treats them as constants, and takes the whole derivative through q, k and v.
+`saved` is the output and its softmax's statistics. They only spare the gradient's kernel some work:
+every rule treats them as constants, and takes the whole derivative through the inputs.
 
-The inputs are the index arrays [1 or heads, size], the keys' length [], q [queries, heads, dim],
-and k and v [keys, key heads, dim]. All operands have the same batch axes before those, except that
-the index arrays may have none.
+Each primitive has the parameter `names`, which says what its operands are: see operands.py. The
+gradient also has `wanted`, which names the inputs whose gradients it gives.
 """
 
 import functools
@@ -21,17 +20,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jsparse._common.dtypes import accumulator_dtype, allows_tf32
 from jsparse._native import compat
-from jsparse._native.backends import Kernel
+from jsparse._native.backends import NATIVE_DTYPES
 from jsparse._native.compat import LoweringContext, Zero, is_undefined_primal
 from jsparse._primitives import batching, dims
-from jsparse._primitives.attention import unfused
-from jsparse._primitives.attention.unfused import Settings
-from jsparse._primitives.index import INDEX_ARITY, Index
-from jsparse._primitives.operands import check_dtypes, has_native_dtype
+from jsparse._primitives.attention import native, unfused
+from jsparse._primitives.attention.operands import (
+    BROADCAST,
+    DIFFERENTIABLE,
+    INDEX,
+    SAVED,
+    Operands,
+    Settings,
+    axes,
+    batch_shape,
+    in_one_run,
+    is_in_blocks,
+    result_aval,
+    saved_names,
+)
+from jsparse._primitives.index import Index
+from jsparse._primitives.operands import check_dtypes
 from jsparse._primitives.primitive import Primitive, kernel_or_portable
 from jsparse._sharding.shards import Shard, ShardingRule
 
@@ -39,198 +49,231 @@ attention_p = Primitive("attention", multiple_results=True)
 tangent_p = Primitive("attention_tangent", multiple_results=True)
 gradient_p = Primitive("attention_gradient", multiple_results=True)
 
-# Positions among the operands.
-_LENGTHS, _Q, _K, _V, _OUT, _LOG_SUM, _LINEAR = range(INDEX_ARITY, INDEX_ARITY + 7)
-_QKV = (_Q, _K, _V)
+_LINEAR = ("dout", *(f"d{name}" for name in DIFFERENTIABLE))
 
 
-def bind_attention(
-    index: Index, lengths: jax.Array, *qkv: jax.Array, settings: Settings
-) -> jax.Array:
-    return attention_p.apply(*index, lengths, *qkv, settings=settings)[0]
+def bind_attention(inputs: Operands, settings: Settings) -> tuple[jax.Array, jax.Array]:
+    """The output, and the log-sum-exp [heads, queries], if the settings ask for it."""
+    out, log_sum, *_ = _apply(attention_p, inputs, settings=settings)
+    return out, log_sum
 
 
-def _batch_axes(avals: Sequence[Any]) -> list[dims.Dim]:
-    rank = avals[_LENGTHS].ndim
-    return dims.broadcast_batch(
-        "attention", avals[_LENGTHS:], [aval.ndim - rank for aval in avals[_LENGTHS:]]
-    )
+def _apply(primitive: Primitive, operands: Operands, **params: Any) -> Any:
+    """`q` comes first, so that its dtype can be found without the names."""
+    operands = {"q": operands["q"], **operands}
+    return primitive.apply(*operands.values(), names=tuple(operands), **params)
 
 
-def _like(avals: Sequence[Any], position: int) -> Any:
-    """The type of a result that is shaped like q, k or v."""
-    own = avals[position]
-    return dims.result_aval(avals, _batch_axes(avals) + dims.dims_of(own)[-3:], own.dtype)
+def _by_name(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """Turns `rule(operands, **params)` into one that takes the operands one by one."""
+
+    def call(*operands: Any, names: Sequence[str], **params: Any) -> Any:
+        return rule(_named(names, operands), **params)
+
+    return call
 
 
-def _attention_avals(*avals: Any, **_: Any) -> list[Any]:
-    q = avals[_Q]
-    check_dtypes("attention", Index(*avals[:INDEX_ARITY]), q.dtype, q.dtype)
-    queries, heads, _dim = dims.dims_of(q)[-3:]
-    log_sum = [*_batch_axes(avals), heads, queries]
-    return [_like(avals, _Q), dims.result_aval(avals, log_sum, accumulator_dtype(q.dtype))]
+def _named(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(names, values, strict=True))
 
 
-def _batch(primitive: Primitive, operands: Any, mapped: Any, **params: Any) -> Any:
-    index = operands[:INDEX_ARITY]
-    if index[0].ndim == 2 and all(axis is None for axis in mapped[:INDEX_ARITY]):
-        rest = batching.map_all(operands[INDEX_ARITY:], mapped[INDEX_ARITY:])
-    else:
-        moved = batching.map_all(operands, mapped)
-        index, rest = moved[:INDEX_ARITY], moved[INDEX_ARITY:]
-        batch = rest[0].shape
-        index = [jnp.expand_dims(x, range(1, len(batch) + 3 - x.ndim)) for x in index]
-        index = [jnp.broadcast_to(x, batch + x.shape[-2:]) for x in index]
-    results = primitive.apply(*index, *rest, **params)
-    return results, [0] * len(results)
+def _inputs(operands: Operands) -> dict[str, Any]:
+    return {name: x for name, x in operands.items() if name not in (*SAVED, *_LINEAR)}
 
 
-def _varying(function: Callable[..., Any], operands: Sequence[Any], moving: Sequence[int]) -> Any:
-    """`function` of the operands at the positions `moving`, with the others fixed."""
-
-    def of_moving(*own: Any) -> Any:
-        given = dict(zip(moving, own, strict=True))
-        return function(*(given.get(i, operand) for i, operand in enumerate(operands)))
-
-    return of_moving
+def _constants(operands: Operands) -> dict[str, Any]:
+    return {name: x for name, x in operands.items() if name not in _LINEAR}
 
 
-def _unfused(*inputs: Any, settings: Settings) -> jax.Array:
-    like = _like([jax.typeof(x) for x in inputs], _Q)
-    return unfused.attend(settings, like, *inputs)
+def _result_names(primitive: Primitive, params: Any) -> Sequence[str]:
+    """A gradient goes by the name of its input."""
+    if primitive is attention_p:
+        return saved_names(params["settings"])
+    return params["wanted"] if primitive is gradient_p else ["out"]
 
 
-def _unfused_tangent(*operands: Any, moving: tuple[int, ...], **params: Any) -> list[jax.Array]:
-    function = _varying(functools.partial(_unfused, **params), operands[:_OUT], moving)
-    return [jax.jvp(function, [operands[i] for i in moving], list(operands[_LINEAR:]))[1]]
+def _abstract_eval(primitive: Primitive, avals: Operands, **params: Any) -> list[Any]:
+    if "indptr" in avals:
+        check_dtypes("attention", Index(*map(avals.get, INDEX)), *[avals["q"].dtype] * 2)
+    return [result_aval(name, avals) for name in _result_names(primitive, params)]
 
 
-def _unfused_gradient(*operands: Any, **params: Any) -> list[jax.Array]:
-    function = _varying(functools.partial(_unfused, **params), operands[:_OUT], _QKV)
-    out, pull_back = jax.vjp(function, *operands[_Q:_OUT])
-    gradients = pull_back(dims.as_cotangent(operands[_LINEAR], jax.typeof(out)))
-    avals = [jax.typeof(x) for x in operands]
-    return [dims.as_cotangent(x, _like(avals, i)) for i, x in zip(_QKV, gradients, strict=True)]
+def _batch(primitive: Primitive, arrays: Any, mapped: Any, *, names: Any, **params: Any) -> Any:
+    """Only a shared pattern, mask or bias is not copied for each element of the new axis."""
+    operands, axis_of = _named(names, arrays), _named(names, mapped)
+    shared: list[str] = []
+    for together in (INDEX, ("mask",), ("bias", "dbias")):
+        if all(axis_of.get(name) is None for name in together):
+            shared += [name for name in together if name in names]
+    if "indptr" in shared and operands["indptr"].ndim > 2:
+        shared = [name for name in shared if name not in INDEX]
+    if "bias" in params.get("wanted", ()) and "bias" in shared:
+        shared.remove("bias")
+
+    own = [name for name in names if name not in shared]
+    moved = _named(own, batching.map_all(*([xs[n] for n in own] for xs in (operands, axis_of))))
+    moved |= {
+        name: operands[name][None] if name in BROADCAST else operands[name] for name in shared
+    }
+    batch, bias = batch_shape(moved), moved.get("bias", 0)
+    for name in own:
+        if name in INDEX:
+            x = jnp.expand_dims(moved[name], range(1, len(batch) + 3 - moved[name].ndim))
+            moved[name] = jnp.broadcast_to(x, batch + x.shape[-2:])
+        elif name in BROADCAST:
+            moved[name] = in_one_run(moved[name], batch)
+    results = _named(_result_names(primitive, params), _apply(primitive, moved, **params))
+    if "bias" in results and (filled := dims.shared_axes(jnp.shape(bias), moved["bias"].shape)):
+        results["bias"] = results["bias"].sum(filled, keepdims=True)
+    return list(results.values()), [0] * len(results)
 
 
-def _attention_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+def _unfused_tangent(operands: Operands, *, settings: Settings) -> list[jax.Array]:
+    inputs = _inputs(operands)
+    direction = {name: operands[f"d{name}"] for name in DIFFERENTIABLE if f"d{name}" in operands}
+    point = {name: inputs[name] for name in direction}
+    return [jax.jvp(lambda x: unfused.attend(settings, inputs | x)[0], [point], [direction])[1]]
+
+
+def _unfused_gradient(operands: Operands, *, settings: Settings, wanted: Any) -> tuple[Any, ...]:
+    inputs = _inputs(operands)
+    point = {name: inputs[name] for name in wanted}
+    out, pull_back = jax.vjp(lambda x: unfused.attend(settings, inputs | x)[0], point)
+    (gradients,) = pull_back(dims.as_cotangent(operands["dout"], jax.typeof(out)))
+    avals = {name: jax.typeof(x) for name, x in operands.items()}
+    return tuple(dims.as_cotangent(gradients[name], result_aval(name, avals)) for name in wanted)
+
+
+def _moving(names: Any, tangents: Any, among: Sequence[str]) -> dict[str, Any]:
+    pairs = zip(names, tangents, strict=True)
+    return {name: x for name, x in pairs if name in among and not isinstance(x, Zero)}
+
+
+def _attention_jvp(primals: Any, tangents: Any, *, names: Any, **params: Any) -> Any:
     # An outer derivative needs `out` to move, but not as one of the `saved`.
-    out, log_sum = attention_p.apply(*primals, **params)
-    moving = tuple(i for i in _QKV if not isinstance(tangents[i], Zero))
+    out, *statistics = attention_p.apply(*primals, names=names, **params)
     dout: Any = compat.zero_tangent(out)
-    if moving:
-        operands = (*primals, jax.lax.stop_gradient(out), log_sum, *(tangents[i] for i in moving))
-        (dout,) = tangent_p.apply(*operands, moving=moving, **params)
-    return [out, log_sum], [dout, compat.zero_tangent(log_sum)]
+    if moving := _moving(names, tangents, DIFFERENTIABLE):
+        saved = dict(zip(SAVED, (jax.lax.stop_gradient(out), *statistics), strict=False))
+        linear = {f"d{name}": x for name, x in moving.items()}
+        (dout,) = _apply(tangent_p, _named(names, primals) | saved | linear, **params)
+    return [out, *statistics], [dout, *map(compat.zero_tangent, statistics)]
 
 
 def _linear_jvp(
-    primitive: Primitive, unfused: Callable[..., Any], primals: Any, tangents: Any, **params: Any
+    primitive: Primitive, unfused: Any, primals: Any, tangents: Any, *, names: Any, **params: Any
 ) -> Any:
-    results = primitive.apply(*primals, **params)
-    candidates = (*_QKV, *range(_LINEAR, len(primals)))
-    moving = [i for i in candidates if not isinstance(tangents[i], Zero)]
-    if not moving:
+    results, operands = primitive.apply(*primals, names=names, **params), _named(names, primals)
+    if not (direction := _moving(names, tangents, (*DIFFERENTIABLE, *_LINEAR))):
         return results, [compat.zero_tangent(x) for x in results]
-    function = _varying(functools.partial(unfused, **params), primals, moving)
-    point, direction = ([xs[i] for i in moving] for xs in (primals, tangents))
-    return results, jax.jvp(function, point, direction)[1]
+    point = {name: operands[name] for name in direction}
+    return results, list(
+        jax.jvp(lambda x: unfused(operands | x, **params), [point], [direction])[1]
+    )
 
 
-def _tangent_transpose(cotangents: Any, *operands: Any, moving: Any, **params: Any) -> list[Any]:
+def _with_room_for_gradient(inputs: Operands, settings: Settings) -> jax.Array:
+    """The bias, broadcast along the axes over which the kernels cannot sum its gradient."""
+    bias, batch = inputs["bias"], batch_shape(inputs)
+    heads, *core = bias.shape[len(batch) :]
+    in_blocks = is_in_blocks("bias", inputs)
+    if not in_blocks and core[0] == 1:
+        return jnp.broadcast_to(bias, (*batch, inputs["q"].shape[-2], *core))
+    # A task owns the same rows of the bias in every sequence only if their tiles are alike.
+    tiles_differ = settings.block_shape and (settings.has_offset or inputs["indptr"].ndim > 2)
+    return jnp.broadcast_to(bias, (*batch, heads, *core)) if tiles_differ or 0 in batch else bias
+
+
+def _tangent_transpose(cotangents: Any, *arrays: Any, names: Any, settings: Settings) -> list[Any]:
     (dout,) = cotangents
     if isinstance(dout, Zero):
-        return [None] * len(operands)
-    gradients = gradient_p.apply(*operands[:_LINEAR], dout, **params)
-    return [None] * _LINEAR + [
-        dims.as_cotangent(gradients[i - _Q], x.aval) if is_undefined_primal(x) else None
-        for i, x in zip(moving, operands[_LINEAR:], strict=True)
-    ]
+        return [None] * len(arrays)
+    unknown = {
+        name[1:]: x.aval for name, x in _named(names, arrays).items() if is_undefined_primal(x)
+    }
+    operands = _constants(_named(names, arrays)) | {"dout": dout}
+    if "bias" in unknown:
+        operands["bias"] = _with_room_for_gradient(operands, settings)
+    wanted = tuple(name for name in DIFFERENTIABLE if name in ("q", "k", "v", *unknown))
+    gradients = _named(wanted, _apply(gradient_p, operands, settings=settings, wanted=wanted))
+    found = {f"d{name}": dims.as_cotangent(gradients[name], aval) for name, aval in unknown.items()}
+    return list(map(found.get, names))
 
 
-def _gradient_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[Any]:
-    given = {i: x for i, x in zip(_QKV, cotangents, strict=True) if not isinstance(x, Zero)}
-    if not given:
-        return [None] * len(operands)
-    dqkv = [dims.as_cotangent(x, jax.typeof(operands[i])) for i, x in given.items()]
-    (dout,) = tangent_p.apply(*operands[:_LINEAR], *dqkv, moving=tuple(given), **params)
-    return [None] * _LINEAR + [dims.as_cotangent(dout, operands[_LINEAR].aval)]
+def _gradient_transpose(
+    cotangents: Any, *arrays: Any, names: Any, wanted: Any, **params: Any
+) -> Any:
+    operands = _named(names, arrays)
+    if not (given := _moving(wanted, cotangents, wanted)):
+        return [None] * len(arrays)
+    linear = {
+        f"d{name}": dims.as_cotangent(x, jax.typeof(operands[name])) for name, x in given.items()
+    }
+    (dout,) = _apply(tangent_p, _constants(operands) | linear, **params)
+    dout = dims.as_cotangent(dout, operands["dout"].aval)
+    return [dout if name == "dout" else None for name in names]
 
 
-def _on_shard(primitive: Primitive, shard: Shard, *operands: Any, **params: Any) -> Any:
+def _on_shard(primitive: Primitive, shard: Shard, *arrays: Any, names: Any, **params: Any) -> Any:
     """Each device takes its heads' patterns. If XLA knew of that cut, it would shuffle them."""
-    index, heads = list(operands[:INDEX_ARITY]), operands[_Q].shape[-2]
-    if index[0].shape[-2] > heads:
-        index = [
-            jax.lax.dynamic_slice_in_dim(x, shard.start("h", heads), heads, x.ndim - 2)
-            for x in index
-        ]
-    return primitive.apply(*index, *operands[INDEX_ARITY:], **params)
+    operands = _named(names, arrays)
+    heads = operands["q"].shape[-2]
+    if "indptr" in operands and operands["indptr"].shape[-2] > heads:
+        start = shard.start("h", heads)
+        for name in INDEX:
+            x = operands[name]
+            operands[name] = jax.lax.dynamic_slice_in_dim(x, start, heads, x.ndim - 2)
+    return _apply(primitive, operands, **params)
 
 
-def _sharding(primitive: Primitive, *avals: Any, **_: Any) -> ShardingRule:
-    """Heads are cut into groups. A lone key head serves them all, so its gradient is their sum."""
-    own = {**dict.fromkeys(range(INDEX_ARITY), ".."), _LENGTHS: "", _LOG_SUM: "h."}
-    results = {attention_p: [".h.", "h."], tangent_p: [".h."], gradient_p: [".h."] * 3}[primitive]
-    operands = [own.get(i, ".h.") for i in range(len(avals))]
+def _sharding(primitive: Primitive, avals: Operands, **params: Any) -> ShardingRule:
+    """Heads are cut into groups. The gradient of what they or the batch share is their sum."""
+    results = _result_names(primitive, params)
+    batch = range(-len(batch_shape(avals)), 0) if "bias" in results else ()
     return ShardingRule(
-        operands, results, summed="h", on_shard=functools.partial(_on_shard, primitive)
+        [axes(name, avals) for name in avals],
+        [axes(name, avals) for name in results],
+        summed=("h", *batch),
+        on_shard=functools.partial(_on_shard, primitive),
     )
 
 
-def _portable(*inputs: jax.Array, settings: Settings) -> tuple[jax.Array, jax.Array]:
-    """The portable gradient does not read the log-sums, so they are left as zeros."""
-    out = _unfused(*inputs, settings=settings)
-    log_sum = jnp.zeros_like(out[..., 0], accumulator_dtype(out.dtype))
-    return out, log_sum.swapaxes(-1, -2)
-
-
-def _native(kernel: Kernel, ctx: LoweringContext, *operands: Any, settings: Any) -> Any:
-    # Only the gradient walks the column order, and no kernel needs its slots.
-    kept = [*range(2 if kernel.op == "attention" else 4), *range(INDEX_ARITY, len(operands))]
-    return kernel.emit(
-        ctx,
-        [operands[i] for i in kept],
-        [ctx.avals_in[i] for i in kept],
-        block_rows=np.int64(settings.block_shape[0]),
-        block_cols=np.int64(settings.block_shape[1]),
-        columns=np.int64(Index(*ctx.avals_in[:INDEX_ARITY]).columns),
-        scale=np.float64(settings.scale),
-        causal=settings.causal,
-        allow_tf32=allows_tf32(settings.precision),
-    )
-
-
-def _portable_gradient(*operands: jax.Array, settings: Settings) -> tuple[jax.Array, ...]:
-    return tuple(_unfused_gradient(*operands, settings=settings))
+def _portable(inputs: Operands, *, settings: Settings) -> tuple[jax.Array, ...]:
+    """The portable gradient reads no statistics, so what only it would need is left as zeros."""
+    out, log_sum = unfused.attend(settings, inputs)
+    zeros = jnp.zeros_like(log_sum)
+    return (out, log_sum, zeros) if settings.exact_log_sum else (out, zeros)
 
 
 def _lower_tangent(ctx: LoweringContext, *operands: Any, **params: Any) -> Any:
-    return compat.lower(ctx, functools.partial(_unfused_tangent, **params), *operands)
+    return compat.lower(ctx, functools.partial(_by_name(_unfused_tangent), **params), *operands)
 
 
-attention_p.define(
-    abstract_eval=_attention_avals,
-    jvp=_attention_jvp,
-    batch=functools.partial(_batch, attention_p),
-    sharding=functools.partial(_sharding, attention_p),
-    lowerings=kernel_or_portable("attention", _portable, _native, has_native_dtype),
-)
-tangent_p.define(
-    abstract_eval=lambda *avals, **_: [_like(avals[:_OUT], _Q)],
+def _fused_or(op: str, portable: Callable[..., Any]) -> Any:
+    return kernel_or_portable(
+        op, _by_name(portable), native.emit, lambda q, *_: q.dtype in NATIVE_DTYPES
+    )
+
+
+def _define(primitive: Primitive, **rules: Any) -> None:
+    primitive.define(
+        abstract_eval=_by_name(functools.partial(_abstract_eval, primitive)),
+        batch=functools.partial(_batch, primitive),
+        sharding=_by_name(functools.partial(_sharding, primitive)),
+        **rules,
+    )
+
+
+_define(attention_p, jvp=_attention_jvp, lowerings=_fused_or("attention", _portable))
+_define(
+    tangent_p,
     jvp=functools.partial(_linear_jvp, tangent_p, _unfused_tangent),
     transpose=_tangent_transpose,
-    batch=functools.partial(_batch, tangent_p),
-    sharding=functools.partial(_sharding, tangent_p),
     lowerings={None: _lower_tangent},
 )
-gradient_p.define(
-    abstract_eval=lambda *avals, **_: [_like(avals, i) for i in _QKV],
+_define(
+    gradient_p,
     jvp=functools.partial(_linear_jvp, gradient_p, _unfused_gradient),
     transpose=_gradient_transpose,
-    batch=functools.partial(_batch, gradient_p),
-    sharding=functools.partial(_sharding, gradient_p),
-    lowerings=kernel_or_portable(
-        "attention_gradient", _portable_gradient, _native, has_native_dtype
-    ),
+    lowerings=_fused_or("attention_gradient", _unfused_gradient),
 )

@@ -11,22 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jsparse._common.dtypes import is_half
+from jsparse._primitives.noise import GOLDEN_RATIO, mix
 
-_GOLDEN_RATIO = 0x9E3779B9
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
-
-
-def _mix(x: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
-
-
-def element_noise(seed: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
-    """uint32 noise from two words of seed, for integer `rows` and `columns` that broadcast."""
-    row_noise = _mix(_mix(rows.astype(jnp.uint32) ^ seed[0]) + seed[1])
-    return _mix(row_noise + columns.astype(jnp.uint32) * np.uint32(_GOLDEN_RATIO))
 
 
 def narrow(x: jax.Array, dtype: Any, noise: jax.Array | None, stream: int) -> jax.Array:
@@ -37,7 +24,7 @@ def narrow(x: jax.Array, dtype: Any, noise: jax.Array | None, stream: int) -> ja
     if noise is None or not is_half(dtype):
         return x.astype(dtype)
     noise = noise[(..., *[0] * (noise.ndim - x.ndim))]
-    noise = _mix(noise + np.uint32((stream + 1) * _GOLDEN_RATIO % 2**32))
+    noise = mix(noise + np.uint32((stream + 1) * GOLDEN_RATIO % 2**32))
     value = jax.lax.stop_gradient(x)
     magnitude = jnp.abs(value)
     dropped, lift = np.uint32(0xFFFF), jnp.zeros_like(magnitude)

@@ -87,7 +87,7 @@ def _term(coefficient: jax.Array, x: jax.Array) -> jax.Array:
 def apply(
     old: Variables, grad: jax.Array, coefficients: Coefficients, step: Any, noise: Any
 ) -> Result:
-    """Updates every row. `noise` is `rounding.element_noise`, or None to round to nearest."""
+    """Updates every row. `noise` is `element_noise`, or None to round to nearest."""
     wide = accumulator_dtype(old.param.dtype)
     c = Coefficients(*(jnp.asarray(value, wide) for value in coefficients))
     w, first, second, row_count = jax.tree.map(lambda array: array.astype(wide), old[:4])

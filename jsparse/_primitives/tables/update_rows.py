@@ -14,9 +14,10 @@ from jsparse._native.backends import (
 )
 from jsparse._native.compat import LoweringContext, Zero
 from jsparse._primitives import batching, dims
+from jsparse._primitives.noise import element_noise
 from jsparse._primitives.operands import has_native_dtype
 from jsparse._primitives.primitive import Primitive, kernel_or_portable
-from jsparse._primitives.tables import bags, rounding, rule
+from jsparse._primitives.tables import bags, rule
 from jsparse._primitives.tables.rule import Coefficients, Variables
 from jsparse._sharding import explicit
 from jsparse._sharding.shards import Shard, ShardingRule
@@ -74,7 +75,7 @@ def plain_update(
 
     noise = None
     if seed is not None:
-        noise = rounding.element_noise(seed, ids[:, None], jnp.arange(dim)[None, :])
+        noise = element_noise(seed, ids[:, None], jnp.arange(dim)[None, :])
     before = jax.tree.map(read, old)
     result = rule.apply(jax.tree.map(where_live, before), grad.sums(), coefficients, step, noise)
     new = jax.tree.map(write, old, jax.tree.map(where_live, result.variables, before))
