@@ -47,8 +47,8 @@ endif()
 # The XLA handlers, compiled against one back end's `binding` header. Further arguments are
 # handlers that only this back end has.
 function(add_handlers target binding)
-  set(sources argmax_scatter_add attention clean_offsets products row_max sddmm spgemm spmm
-      update_rows version ${ARGN})
+  set(sources argmax_scatter_add attention clean_offsets products ragged row_max sddmm spgemm
+      spmm update_rows version ${ARGN})
   list(TRANSFORM sources REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/csrc/ffi/\\1.cc")
   add_library(${target} OBJECT ${sources})
   # Compiled as one file, since XLA's header takes longer than any handler.

@@ -35,6 +35,7 @@ SMALL_TESTS = (
     "tests/cuda/test_cuda_buffers.py",
     "tests/cuda/test_cuda_kernels.py",
     "tests/cuda/test_cuda_tiled.py",
+    "tests/matrices/test_ragged.py",
     "tests/matrices/test_reductions.py",
     "tests/matrices/test_spgemm.py",
     "tests/embeddings/test_table_kernels.py",

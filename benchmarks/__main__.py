@@ -26,6 +26,7 @@ from benchmarks import (
     harness,
     iteration,
     networks,
+    ragged,
     report,
     rewiring,
     sweeps,
@@ -53,6 +54,7 @@ _ALL_TABLES = {
     "rewiring": rewiring.table,
     "attention": attention.table,
     "attention-options": attention_options.table,
+    "ragged": ragged.table,
     "growth": growth.table,
 }
 _TABLES = flags.DEFINE_list("tables", list(_ALL_TABLES), "Tables to print.")

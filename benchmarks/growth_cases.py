@@ -97,6 +97,17 @@ def _attention(s: Inputs) -> Callable[[], Any]:
     return functools.partial(jax.jit(lambda q: jsparse.attention(q, q, q, pattern)), q)
 
 
+def _packed_attention(s: Inputs) -> Callable[[], Any]:
+    attend = jax.jit(lambda q, ids: jsparse.attention(q, q, q, is_causal=True, segment_ids=ids))
+    return functools.partial(attend, jnp.ones((s.tokens, 2, DIM)), jnp.arange(s.tokens) // 200)
+
+
+def _ragged_dot(s: Inputs) -> Callable[[], Any]:
+    sizes = jnp.full(s.tokens // 100, 100)
+    lhs, rhs = jnp.ones((s.tokens, DIM)), jnp.ones((len(sizes), DIM, DIM))
+    return functools.partial(jax.jit(jsparse.ragged_dot), lhs, rhs, sizes)
+
+
 def _step(opt: optim.Optimizer) -> Case:
     def case(s: Inputs) -> Callable[[], Any]:
         step, held = jax.jit(opt.step, donate_argnums=(0, 2)), [s.table + 0, opt.init(s.table)]
@@ -209,6 +220,8 @@ _OPS = {
     "l2_normalize": jitted(lambda s, A: jsparse.l2_normalize(A), "A"),
     "gate": jitted(lambda s, W, x: x @ jsparse.gate(W, s.gates), "W", "batch"),
     "attention": _attention,
+    "attention/documents": _packed_attention,
+    "ragged_dot": _ragged_dot,
     "SparseProjection.from_count": eager(
         lambda s: SparseProjection.from_count(s.nodes, s.nodes // 4, seed=0)
     ),

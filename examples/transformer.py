@@ -2,6 +2,9 @@
 
 A document is a paragraph. Each character sees only a window of the earlier ones in its own
 document. Beside the model is the same one on `jax.nn.dot_product_attention` with a dense mask.
+
+With --experts, each layer's feed-forward network is a mixture of experts that drops no token.
+Beside the model is then the same one on `jax.lax.ragged_dot`.
 """
 
 import functools
@@ -26,6 +29,7 @@ _WINDOW = flags.DEFINE_integer("window", 128, "Characters that each one sees.", 
 _BATCH = flags.DEFINE_integer("batch", 2, "Sequences per step.", lower_bound=1)
 _LAYERS = flags.DEFINE_integer("layers", 2, "Transformer layers.", lower_bound=1)
 _HEADS = flags.DEFINE_integer("heads", 4, "Attention heads, of 32 features each.", lower_bound=1)
+_EXPERTS = flags.DEFINE_integer("experts", None, "Experts in each layer.", lower_bound=2)
 _STEPS = flags.DEFINE_integer("steps", 300, "Training steps.", lower_bound=1)
 _RATE = flags.DEFINE_float("rate", 5e-3, "Adam's highest learning rate.", lower_bound=0)
 _PROMPT = flags.DEFINE_string("prompt", "The ", "The start of the generated text.")
@@ -33,6 +37,8 @@ _GENERATE = flags.DEFINE_integer("generate", 200, "Characters to generate.", low
 _SEED = flags.DEFINE_integer("seed", 0, "Seeds the weights, the batches and the sampling.")
 
 DIM = 32
+CHOICES = 2  # experts for each token
+BALANCE_WEIGHT = 0.01
 HELD_OUT_BATCHES = 20
 
 Params = dict[str, Any]
@@ -49,6 +55,7 @@ class Model(NamedTuple):
     """What the models that are compared differ in."""
 
     attention: Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
+    ragged_dot: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] = jsparse.ragged_dot
 
 
 def windowed_attention(q: jax.Array, k: jax.Array, v: jax.Array, documents: jax.Array) -> jax.Array:
@@ -93,7 +100,11 @@ def initial_params(alphabet: int) -> Params:
 
     def layer() -> Params:
         attention = {"qkv": weights(width, 3 * width), "mix": weights(width, width)}
-        return attention | {"up": weights(width, 4 * width), "down": weights(4 * width, width)}
+        if not (experts := _EXPERTS.value):
+            return attention | {"up": weights(width, 4 * width), "down": weights(4 * width, width)}
+        hidden = 4 * width // CHOICES  # so that a token takes as many FLOPs as without experts
+        up, down = weights(experts, width, hidden), weights(experts, hidden, width)
+        return attention | {"router": weights(width, experts), "up": up, "down": down}
 
     return {
         "embedding": weights(alphabet, width) * math.sqrt(alphabet),
@@ -114,31 +125,49 @@ def rotate(x: jax.Array, first: Any) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
 
 
-def forward(params: Params, characters: jax.Array, attend: Attend, first: Any = 0) -> Any:
-    """The logits, and what `attend` keeps of each layer."""
-    x, kept = params["embedding"][characters], []
+def feed_forward(layer: Params, x: jax.Array, model: Model) -> tuple[jax.Array, Any]:
+    """The output, and a loss that is 1 if the experts are used evenly, and higher otherwise."""
+    if "router" not in layer:
+        return jax.nn.relu(x @ layer["up"]) @ layer["down"], 1.0
+    tokens, count = x.reshape(-1, x.shape[-1]), len(layer["up"])
+    chances = jax.nn.softmax(tokens @ layer["router"])
+    gates, experts = jax.lax.top_k(chances, CHOICES)
+    order, sizes = jnp.argsort(experts.ravel()), jnp.bincount(experts.ravel(), length=count)
+    hidden = jax.nn.relu(model.ragged_dot(tokens[order // CHOICES], layer["up"], sizes))
+    outputs = model.ragged_dot(hidden, layer["down"], sizes)[jnp.argsort(order)]
+    shares = gates / gates.sum(1, keepdims=True)
+    mixed = (shares[..., None] * outputs.reshape(*gates.shape, -1)).sum(1)
+    return mixed.reshape(x.shape), count * (sizes / experts.size) @ chances.mean(0)
+
+
+def forward(params: Params, characters: jax.Array, model: Model, attend: Attend, first: Any) -> Any:
+    """The logits, the layers' mean balancing loss, and what `attend` keeps of each layer."""
+    x, imbalance, kept = params["embedding"][characters], 0.0, []
     for number, layer in enumerate(params["layers"]):
         heads = (normalize(x) @ layer["qkv"]).reshape(*characters.shape, -1, DIM)
         q, k, v = jnp.split(heads, 3, axis=2)
         attended, own = attend(number, rotate(q, first), rotate(k, first), v)
         x += attended.reshape(x.shape) @ layer["mix"]
-        x += jax.nn.relu(normalize(x) @ layer["up"]) @ layer["down"]
-        kept.append(own)
-    return normalize(x) @ params["output"], kept
+        added, loss = feed_forward(layer, normalize(x), model)
+        x, imbalance, kept = x + added, imbalance + loss / _LAYERS.value, [*kept, own]
+    return normalize(x) @ params["output"], imbalance, kept
 
 
 @functools.partial(jax.jit, static_argnames="model")
-def predict(params: Params, text: Text, model: Model) -> jax.Array:
+def predict(params: Params, text: Text, model: Model) -> tuple[jax.Array, jax.Array]:
+    """The logits, and the balancing loss."""
+
     def attend(_: int, *qkv: jax.Array) -> tuple[jax.Array, None]:
         return model.attention(*qkv, text.documents), None
 
-    return forward(params, text.characters, attend)[0]
+    return forward(params, text.characters, model, attend, 0)[:2]
 
 
-def bits_per_character(params: Params, text: Text, model: Model) -> jax.Array:
-    logits = predict(params, Text(*(own[:, :-1] for own in text)), model)
+def losses(params: Params, text: Text, model: Model) -> jax.Array:
+    """The bits per character, and the balancing loss."""
+    logits, imbalance = predict(params, Text(*(own[:, :-1] for own in text)), model)
     nats = optax.softmax_cross_entropy_with_integer_labels(logits, text.characters[:, 1:])
-    return nats.mean() / math.log(2)
+    return jnp.stack([nats.mean() / math.log(2), imbalance])
 
 
 def optimizer() -> optax.GradientTransformation:
@@ -149,7 +178,8 @@ def optimizer() -> optax.GradientTransformation:
 
 @functools.partial(jax.jit, static_argnames="model", donate_argnames=("params", "state"))
 def train_step(params: Params, state: Any, text: Text, model: Model) -> tuple[Params, Any]:
-    updates, state = optimizer().update(jax.grad(bits_per_character)(params, text, model), state)
+    grads = jax.grad(lambda own: losses(own, text, model) @ jnp.array([1, BALANCE_WEIGHT]))(params)
+    updates, state = optimizer().update(grads, state)
     return optax.apply_updates(params, updates), state
 
 
@@ -164,10 +194,10 @@ def train(model: Model, training: Text, alphabet: int) -> tuple[Params, float]:
     return params, statistics.median(seconds)
 
 
-def evaluate(params: Params, held_out: Text, model: Model) -> float:
+def evaluate(params: Params, held_out: Text, model: Model) -> np.ndarray:
     rng = np.random.default_rng(0)
     batches = (sample_batch(held_out, rng) for _ in range(HELD_OUT_BATCHES))
-    return statistics.mean(float(bits_per_character(params, own, model)) for own in batches)
+    return np.mean([losses(params, own, model) for own in batches], axis=0)
 
 
 def extend(params: Params, caches: Any, characters: jax.Array, first: Any) -> tuple[jax.Array, Any]:
@@ -183,7 +213,7 @@ def extend(params: Params, caches: Any, characters: jax.Array, first: Any) -> tu
         )
         return attended, (keys, values)
 
-    logits, caches = forward(params, characters[None], attend, first)
+    logits, _, caches = forward(params, characters[None], OURS, attend, first)
     return logits[0, -1], caches
 
 
@@ -207,7 +237,7 @@ def show_sample(params: Params, alphabet: np.ndarray, reference: Model) -> None:
     characters, logits = generate(params, prompt, jax.random.key(_SEED.value))
     whole = np.concatenate([prompt, characters])[None]
     print(f"\n{''.join(alphabet[whole[0]])}\n")
-    expected = predict(params, Text(whole, 0 * whole), reference)[0, len(prompt) - 1 : -1]
+    expected = predict(params, Text(whole, 0 * whole), reference)[0][0, len(prompt) - 1 : -1]
     difference = jnp.abs(logits - expected).max()
     print(f"The cached logits differ from a full forward pass by at most {difference:.1e}.")
 
@@ -218,12 +248,17 @@ def main(_: list[str]) -> None:
     if not _PROMPT.value or not set(_PROMPT.value) <= set(alphabet):
         raise app.UsageError("--prompt must have one or more characters, all from the text.")
     peer_name, peer = "dense attention", Model(dense_attention)
-    print(f"{'':<20}{'held-out bits':>15}{'step time':>12}")
+    if _EXPERTS.value:
+        peer_name, peer = "jax.lax.ragged_dot", OURS._replace(ragged_dot=jax.lax.ragged_dot)
+    print(
+        f"{'':<20}{'held-out bits':>15}{'step time':>12}{'  balancing loss' * bool(_EXPERTS.value)}"
+    )
     trained = {}
     for name, model in {"jsparse": OURS, peer_name: peer}.items():
         trained[name], seconds = train(model, training, len(alphabet))
-        bits = evaluate(trained[name], held_out, model)
-        print(f"{name:<20}{bits:>15.3f}{1e3 * seconds:>9.0f} ms", flush=True)
+        bits, imbalance = evaluate(trained[name], held_out, model)
+        balance = f"{imbalance:>16.3f}" if _EXPERTS.value else ""
+        print(f"{name:<20}{bits:>15.3f}{1e3 * seconds:>9.0f} ms{balance}", flush=True)
     show_sample(trained["jsparse"], alphabet, peer)
 
 

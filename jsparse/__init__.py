@@ -21,6 +21,7 @@ from jsparse._ops.embeddings import embedding_bag, gather_rows
 from jsparse._ops.hashing import hash_ids
 from jsparse._ops.partition import partition_rows
 from jsparse._ops.projection import SparseProjection
+from jsparse._ops.ragged import ragged_dot
 from jsparse._ops.sddmm import sddmm
 from jsparse._ops.softmax import softmax
 from jsparse._ops.spmm import spmm
@@ -61,6 +62,7 @@ __all__ = [
     "partition_rows",
     "products_saveable",
     "pruning",
+    "ragged_dot",
     "sddmm",
     "softmax",
     "sort_edges",

@@ -17,6 +17,7 @@ from jsparse._native import libraries
 from jsparse._ops.projection import SparseProjection
 from jsparse._primitives.attention.fused import attention_p
 from jsparse._primitives.products.bind import sddmm_p, spmm_p
+from jsparse._primitives.ragged import ragged_dot_p
 from jsparse._primitives.tables.pool import pool_p
 
 
@@ -28,7 +29,7 @@ def products_saveable(primitive: object, *_: object, **__: object) -> bool:
       >>> both = policies.save_from_both_policies(policies.dots_saveable, jsparse.products_saveable)
       >>> layer = jax.checkpoint(lambda W, x: jnp.tanh(x @ W), policy=both)
     """
-    return primitive in (spmm_p, sddmm_p, pool_p, attention_p)
+    return primitive in (spmm_p, sddmm_p, pool_p, attention_p, ragged_dot_p)
 
 
 def disabled_export_checks() -> list[jax.export.DisabledSafetyCheck]:

@@ -24,6 +24,7 @@ set(kernels
   sddmm/sddmm.cc
   attention/attention.cc
   attention/attention_gradient.cc
+  ragged/ragged.cc
   reductions/argmax_scatter_add.cc
   reductions/row_max.cc
   spgemm/spgemm.cc

@@ -4,6 +4,7 @@ set(kernels
   attention/attention_gradient.cu
   common/row_marks.cu
   common/staging.cu
+  ragged/ragged.cu
   reductions/argmax_scatter_add.cu
   reductions/row_max.cu
   sddmm/sddmm.cu

@@ -25,6 +25,26 @@ bool continues(const Batch::Axis& inner, const Item& outer) {
          outer.by_col == inner.stride.by_col * inner.size;
 }
 
+// A stack of [width, features] matrices is one wider matrix, and so is a stack of vectors.
+void fold_batch_into_width(Product& product) {
+  if (product.batch.rank == 0) return;
+  const Batch::Axis& inner = product.batch.axes[product.batch.rank - 1];
+  const bool only_dense_moves = inner.stride.pattern == 0 && inner.stride.values == 0 &&
+                                inner.stride.by_row != 0 && inner.stride.by_col != 0;
+  const bool stacks = product.width == 1 || (product.by_row_layout == Layout::kFeaturesLast &&
+                                             product.by_col_layout == Layout::kFeaturesLast);
+  if (!only_dense_moves || !stacks || inner.size == 0) return;
+  product.width *= inner.size;
+  product.by_row_layout = product.by_col_layout = Layout::kFeaturesLast;
+  --product.batch.rank;
+  for (int i = 0; i < product.batch.rank; ++i) {
+    product.batch.axes[i].stride.by_row /= inner.size;
+    product.batch.axes[i].stride.by_col /= inner.size;
+  }
+}
+
+}  // namespace
+
 Batch decode_batch(const ProductDimensions& d) {
   const size_t rank = std::max({d.indptr.size() - 1, d.indices.size() - 1, d.values.size() - 3,
                                 d.by_row.size() - 2, d.by_col.size() - 2});
@@ -57,26 +77,6 @@ Batch decode_batch(const ProductDimensions& d) {
   std::reverse(batch.axes, batch.axes + batch.rank);
   return batch;
 }
-
-// A stack of [width, features] matrices is one wider matrix, and so is a stack of vectors.
-void fold_batch_into_width(Product& product) {
-  if (product.batch.rank == 0) return;
-  const Batch::Axis& inner = product.batch.axes[product.batch.rank - 1];
-  const bool only_dense_moves = inner.stride.pattern == 0 && inner.stride.values == 0 &&
-                                inner.stride.by_row != 0 && inner.stride.by_col != 0;
-  const bool stacks = product.width == 1 || (product.by_row_layout == Layout::kFeaturesLast &&
-                                             product.by_col_layout == Layout::kFeaturesLast);
-  if (!only_dense_moves || !stacks || inner.size == 0) return;
-  product.width *= inner.size;
-  product.by_row_layout = product.by_col_layout = Layout::kFeaturesLast;
-  --product.batch.rank;
-  for (int i = 0; i < product.batch.rank; ++i) {
-    product.batch.axes[i].stride.by_row /= inner.size;
-    product.batch.axes[i].stride.by_col /= inner.size;
-  }
-}
-
-}  // namespace
 
 Product decode_product(const int32_t* indptr, const int32_t* indices, ProductDimensions d) {
   require(d.indptr.size() >= 1 && d.indices.size() >= 1 && d.values.size() >= 3 &&

@@ -25,8 +25,7 @@ struct Product {
   Pattern pattern;
   int64_t width;
   Layout by_row_layout, by_col_layout;
-  // Axes of size 1 are dropped and neighbours that move together are merged. Inner axes that only
-  // add columns to both dense operands have become part of `width`.
+  // Inner axes that only add columns to both dense operands have become part of `width`.
   Batch batch;
 
   // Checks that no two batch items share a result, for an op whose result is `by_row`.
@@ -45,6 +44,9 @@ struct Product {
     return {data, pattern.cols * pattern.block_cols, width, by_col_layout};
   }
 };
+
+// Broadcasts the batch axes. Those of size 1 are dropped, and neighbours that move together merged.
+Batch decode_batch(const ProductDimensions& dimensions);
 
 Product decode_product(const int32_t* indptr, const int32_t* indices, ProductDimensions dimensions);
 

@@ -43,7 +43,11 @@ def real_dtype(dtype: Any) -> Any:
 
 def default_precision() -> jax.lax.Precision:
     """Full precision, unless JAX's `default_matmul_precision` setting asks for tf32 or less."""
-    setting = compat.matmul_precision_setting()
+    return precision_named(compat.matmul_precision_setting())
+
+
+def precision_named(setting: str | None) -> jax.lax.Precision:
+    """For a value of that setting, which may be the name of an algorithm preset."""
     if setting in _LESS_THAN_TF32:
         return jax.lax.Precision.DEFAULT
     return jax.lax.Precision.HIGH if setting in _TF32 else jax.lax.Precision.HIGHEST

@@ -25,6 +25,8 @@ _SHARED_OPS = (
     "attention_gradient_v2",
     "attention_v2",
     "clean_offsets",
+    "ragged_dot",
+    "ragged_outer",
     "row_max",
     "sddmm",
     "spgemm",

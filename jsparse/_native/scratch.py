@@ -149,7 +149,8 @@ def _update_rows(operands: Sequence[Any], *_: Any) -> Any:
     return sources.size // 31 * _packs(values.shape[-1], values.dtype.itemsize)
 
 
-def _padded_heads(*arrays: Any) -> Any:
+def _padded_rows(*arrays: Any) -> Any:
+    """The copies of those whose rows are not whole packs."""
     return sum(
         math.prod(x.shape[:-1]) * _packs(x.shape[-1], x.dtype.itemsize)
         for x in arrays
@@ -158,23 +159,27 @@ def _padded_heads(*arrays: Any) -> Any:
 
 
 def _attention(operands: Sequence[Any], *_: Any, **__: Any) -> Any:
-    return _padded_heads(*operands[-3:])
+    return _padded_rows(*operands[-3:])
 
 
 def _attention_gradient(operands: Sequence[Any], *_: Any, **__: Any) -> Any:
     *qkv_and_out, log_sum, dout = operands[-6:]
-    return _padded_heads(*qkv_and_out, dout) + log_sum.size
+    return _padded_rows(*qkv_and_out, dout) + log_sum.size
 
 
 def _attention_v2(operands: Sequence[Any], *_: Any, **__: Any) -> Any:
     # Rows are split only until the card is full: under twice its warps, with 16 queries each.
     parts = 2 * 4 * _BLOCKS_TO_FILL * 16 * _packs(128 + 4, 4)
-    return _padded_heads(*operands[2:5]) + parts
+    return _padded_rows(*operands[2:5]) + parts
 
 
 def _attention_gradient_v2(operands: Sequence[Any], *_: Any, **__: Any) -> Any:
     *qkv_and_out, log_sum, dout = operands[2:8]
-    return _padded_heads(*qkv_and_out, dout) + log_sum.size
+    return _padded_rows(*qkv_and_out, dout) + log_sum.size
+
+
+def _ragged(operands: Sequence[Any], *_: Any, **__: Any) -> Any:
+    return _padded_rows(*operands[1:])
 
 
 def _clean_offsets(operands: Sequence[Any], clean: Any, **_: Any) -> Any:
@@ -189,6 +194,8 @@ _BOUNDS: dict[str, Callable[..., Any]] = {
     "bag_sum": _bag_sum,
     "clean_offsets": _clean_offsets,
     "argmax_scatter_add": _argmax_scatter_add,
+    "ragged_dot": _ragged,
+    "ragged_outer": _ragged,
     "row_max": _row_max,
     "sddmm": _sddmm,
     "spgemm": lambda *_, **__: 0,

@@ -21,7 +21,7 @@ EXAMPLES = {
     "rigl": ("spmm sddmm", 1000, 175),  # nearly all are in the branch that rewires
     "gcn": ("marked_spmm", 50, 0),
     "gat": ("marked_spmm marked_sddmm row_max", 280, 1),
-    "transformer": ("attention_v2 attention_gradient_v2", 200, 0),
+    "transformer": ("attention_v2 attention_gradient_v2 ragged_dot ragged_outer", 300, 0),
     "recommender": ("bag_sum update_rows", 75, 0),
 }
 ROWS = 20_000_000

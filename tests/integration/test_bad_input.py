@@ -102,6 +102,10 @@ OWN = {
     "merge": dict(params={"A": ones(4)}, patterns={"A": A.pattern.dynamic()}),
     "outer_sum": dict(a=ones(4), b=ones(6)),
     "partition_rows": dict(num_parts=2),
+    "ragged_dot": dict(
+        lhs=DENSE, rhs=ones(2, 6, 3), group_sizes=np.array([1, 2]), group_offset=0,
+        preferred_element_type=jnp.float32, out_sharding=None,
+    ),
     "sddmm": dict(a=ones(4, 2), b=ones(2, 6)),
     "softmax": dict(mask=np.ones(4, bool)),
     "sort_edges": dict(data=ones(4)),

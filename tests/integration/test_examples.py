@@ -70,6 +70,9 @@ class ExampleTest(base.TestCase):
     def test_transformer_learns_as_with_dense_attention_and_decodes_its_full_pass(self):
         self.transformer("dense attention")
 
+    def test_transformer_learns_with_experts_as_on_jaxs_ragged_dot(self):
+        self.transformer("jax.lax.ragged_dot", "--experts=4")
+
     def test_rigl_learns_with_one_compilation(self):
         output = self.output("examples/rigl.py", "--seeds=1", "--steps=600")
         self.assertGreater(float(re.search(r"RigL +([\d.]+)%", output)[1]), 90)

@@ -40,6 +40,7 @@ def everything(pattern, ids, offsets, table):
             jsparse.embedding_bag(table, ids, offsets, mode="mean"),
             jsparse.embedding_bag(table, ids[:100].reshape(25, 4)),
             jsparse.embedding_bag(table, ids[:100].reshape(2, 50)),
+            jsparse.ragged_dot(table, table[:11, None] * table[None, :19, :1], offsets[1:]),
             A @ x,
             ((A * 1j) @ (x + 1j)).real,
             ((x[:, 0] + 1j) @ (A * 1j)).real,

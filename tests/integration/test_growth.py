@@ -15,7 +15,7 @@ LEFT_OUT = {
     *("backend", "disabled_export_checks", "products_saveable", "SparseMatrix"),
     *("AdagradState", "AdagradUpdate", "AdamState", "Optimizer", "SGDState"),
     *("ArrayStore", "RedisStore", "Store", "StoreError", "CacheStats"),
-    *("Table", "PatternVariable", "rewire"),
+    *("Table", "PatternVariable", "rewire", "attention_fn"),
 }
 
 

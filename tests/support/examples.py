@@ -40,6 +40,7 @@ def _rigl(example, scale):
 
 
 def _transformer(example, scale):
+    flags.FLAGS.experts = 8
     params = example.initial_params(100)
     text = example.Text(*[ints(scale * flags.FLAGS.batch, flags.FLAGS.length + 1)] * 2)
     step = functools.partial(example.train_step, model=example.OURS)

@@ -138,6 +138,11 @@ def _on_patterns(n):
         "attention/decoding": Use(
             decode, (*qkv, ints(qkv[0].shape[0])), "attention_v2 attention_gradient_v2"
         ),
+        "ragged_dot": Use(
+            jsparse.ragged_dot,
+            (floats(n, 64), floats(8, 64, 128), ints(8)),
+            "ragged_dot ragged_outer",
+        ),
         "softmax": Use(of_matrix(jsparse.softmax), (csr,), f"row_max {both}"),
         "outer_sum": Use(
             lambda a, b: jsparse.outer_sum(a, b, pattern()).values, (vector,) * 2, both

@@ -152,6 +152,16 @@ def _attention(rng, op):
     return attention(op, rng.choice(_DTYPES), *(_size(rng, most) for most in (60, 1e5, 30, 300)))
 
 
+def _ragged(rng, op):
+    dtype, batch = rng.choice(_DTYPES), _size(rng, 5)
+    rows, groups, k, n = (_size(rng, most) for most in (1e5, 100, 3000, 3000))
+    offsets, x, y = array("int32", groups + 1), *(array(dtype, batch, rows, own) for own in (k, n))
+    weights = array(dtype, groups, k, n)
+    if op == "ragged_outer":
+        return Call(op, [offsets, x, y], [weights], {"allow_tf32": False})
+    return Call(op, [offsets, x, weights], [y], {"allow_tf32": False, "transposed": False})
+
+
 def _clean_offsets(rng):
     offsets = array("int32", _size(rng, 3000), _size(rng, 3e7))
     return Call("clean_offsets", [offsets], [offsets], {"limit": 9})
@@ -165,6 +175,8 @@ MAKERS = {
     "attention_v2": lambda rng: _attention(rng, "attention_v2"),
     "bag_sum": _bag_sum,
     "clean_offsets": _clean_offsets,
+    "ragged_dot": lambda rng: _ragged(rng, "ragged_dot"),
+    "ragged_outer": lambda rng: _ragged(rng, "ragged_outer"),
     "row_max": _row_max,
     "sddmm": lambda rng: _product(rng, "sddmm"),
     "spgemm": _spgemm,

@@ -13,7 +13,7 @@ import numpy as np
 
 import jsparse
 
-from support import attention, attention_options, kernels, plans, tables
+from support import attention, attention_options, kernels, plans, ragged, tables
 from support.kernels import Case
 
 # Each is enough work to be shared among threads.
@@ -67,6 +67,11 @@ def print_digests():
             print(digest(list(run(problem.index, *problem.arrays()).values())))
         assert problem.kernel in made or plans.library().name == "baseline", problem
     print(digest(tables.large_step()))
+    problem = ragged.Problem((300, 3, 0, 530), 900, 300, 250)
+    y, pull_back = jax.vjp(
+        lambda *xs: jsparse.ragged_dot(*xs, problem.sizes), *problem.arrays()[:2]
+    )
+    print(digest([y, pull_back(y)]))
     print(digest(attention.run(ATTENTION)))
     print(digest([jax.jit(case.step)(*case.arrays) for case in ATTENTION_OPTIONS]))
 

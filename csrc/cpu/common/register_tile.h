@@ -1,4 +1,4 @@
-// The register tile that the block-sparse kernels share: R rows by V vectors of N lanes, which
+// The register tile that the block-sparse and dense kernels share: R rows by V vectors of N lanes, which
 // grows by one outer product at each step, as in a dense matrix product.
 #pragma once
 
@@ -25,13 +25,14 @@ struct Tile {
   }
 
   // sums[i][v] += left[i * row_stride + k * left_step] * right[v][k * right_step], for each k.
+  template <class T>
   JSPARSE_INLINE void accumulate(const A* left, int64_t row_stride, int64_t left_step,
-                                 const A* const (&right)[V], int64_t right_step, int64_t depth) {
+                                 const T* const (&right)[V], int64_t right_step, int64_t depth) {
 #pragma GCC unroll 2
     for (int64_t k = 0; k < depth; ++k) {
       Vec<A, N> vectors[V];
 #pragma GCC unroll 4
-      for (int v = 0; v < V; ++v) vectors[v] = load<A, N>(right[v] + k * right_step);
+      for (int v = 0; v < V; ++v) vectors[v] = load<T, N>(right[v] + k * right_step);
 #pragma GCC unroll 8
       for (int i = 0; i < R; ++i) {
         const auto scalar = splat<Vec<A, N>>(left[i * row_stride + k * left_step]);

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jsparse._common.dtypes import accumulator_dtype
 from jsparse._common.index_checks import INT32_MAX
+from jsparse._native.compat import unsimplified_min_dim
 from jsparse._primitives import batching
 from jsparse._primitives.attention.operands import (
     INDEX,
@@ -62,7 +63,7 @@ def _blocks_of_band(band: _Band, queries: Any, keys: Any, window: int | None) ->
     tops = height * jnp.arange(rows, dtype=jnp.int32)[:, None]
     per_row, first = columns, jnp.zeros_like(tops)
     if window is not None:
-        per_row = jax.core.min_dim(columns, (window + height + width - 3) // width + 1)
+        per_row = unsimplified_min_dim(columns, (window + height + width - 3) // width + 1)
         first = jnp.clip((tops + band.offset - band.before) // width, 0, columns - per_row)
     cols = first + jnp.arange(per_row, dtype=jnp.int32)[None, :]
     indices = jnp.where(band.meets(tops, cols * width, height, width), cols, -1).ravel()
