@@ -27,7 +27,7 @@ class DenseProduct {
   };
 
   explicit DenseProduct(Scratch& scratch)
-      : left_(scratch.take<A>(kMostRows * (kMostDepth + N))),
+      : left_(scratch.take<A>(kMostRows * kLeftStride)),
         strips_(scratch.take<A>(kMostDepth * kBlockColumns)) {}
 
   // Writes the product to `sums`, or adds it. The depth must not be empty.
@@ -36,8 +36,7 @@ class DenseProduct {
     const Panels depths(f.depth.size(), kMostDepth, N);
     for (int64_t i = 0; i < depths.count(); ++i, adds = true) {
       const Range depth = shifted(depths[i], f.depth.begin);
-      // The padding keeps rows out of each other's cache sets.
-      const Panel<A> left = make_panel(left_, f.rows.size(), kMostDepth + N, depth.size());
+      const Panel<A> left = make_panel(left_, f.rows.size(), kLeftStride, depth.size());
       pack(f.left, f.rows, depth, left);
       Factors part = f;
       part.depth = depth;
@@ -52,6 +51,8 @@ class DenseProduct {
 
  private:
   static constexpr int64_t kMostDepth = kL1Bytes * 3 / 4 / (kStrip * sizeof(A));
+  // The padding keeps rows out of each other's cache sets.
+  static constexpr int64_t kLeftStride = kMostDepth + N;
   static constexpr int64_t kBlockColumns = 4 * kStrip;
   // With up to this many rows, copying a strip would take about as long as using it.
   static constexpr int64_t kFewRows = 2 * kTileRows;
@@ -131,7 +132,7 @@ class DenseProduct {
       next.fetch_some();
       for (int i = 0; i < R; ++i) prefetch(sums.row(row + i), 0, (V + 1) * kVectorBytes);
       Tile<A, R, V> tile = {};
-      tile.accumulate(left.row(row), kMostDepth + N, 1, vectors, kStrip, left.width);
+      tile.accumulate(left.row(row), kLeftStride, 1, vectors, kStrip, left.width);
       tile.for_each([&](Vec<A> sum, int i, int v) __attribute__((always_inline)) {
         A* to = sums.row(row + i) + v * N;
         if (v < V - 1 || is_whole) return store(to, adds ? load(to) + sum : sum);
