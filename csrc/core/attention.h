@@ -1,6 +1,9 @@
 // Attention. These ops follow the rules in core/ops.h.
 #pragma once
 
+#include <cfloat>
+#include <cmath>
+
 #include "core/ops.h"
 #include "core/score_rule.h"
 #include "core/visibility.h"
@@ -77,7 +80,14 @@ struct AttentionInputs {
   }
 };
 
-// A query that sees no key gets zeros, and a log_sum_exp of minus infinity.
+// The log_sum_exp of a query that sees no key. Where it serves only the gradient it is finite, so
+// that `jax_debug_infs` does not take it for a fault.
+template <class A>
+JSPARSE_HOST_DEVICE A log_sum_exp_of_no_keys(const A* remainders) {
+  return remainders ? -INFINITY : sizeof(A) == sizeof(float) ? -FLT_MAX : -DBL_MAX;
+}
+
+// A query that sees no key gets zeros.
 //
 // Under a large bias, rounding the log-sum-exp loses the logarithm of the number of keys. The
 // remainder holds what was lost, in units of the back end's choice. If it is null, then log_sum_exp

@@ -1,11 +1,11 @@
 """attention_fn: `jsparse.attention` in the form that Flax's attention layers call."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jsparse._formats.pattern import check_pattern
 from jsparse._ops.attention import AttentionOptions, Patterns, attention
@@ -51,7 +51,29 @@ def attention_fn(
         if name not in AttentionOptions.__annotations__:
             known = ", ".join(sorted(AttentionOptions.__annotations__.keys() - _OF_THE_LAYER))
             raise TypeError(f"{_OP}: got the unknown option {name}. The options are {known}.")
-    return functools.partial(_attend, pattern, dict(options))
+    return _AttentionFn(pattern, dict(options))
+
+
+class _AttentionFn:
+    """Equal settings make equal functions, so that two such layers share a compiled step."""
+
+    def __init__(self, pattern: Patterns, options: dict[str, Any]) -> None:
+        self.pattern, self.options = pattern, options
+
+    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
+        return _attend(self.pattern, self.options, *args, **kwargs)
+
+    def _key(self) -> Hashable:
+        leaves, structure = jax.tree.flatten((self.pattern, self.options))
+        return structure, *(
+            (id(x),) if isinstance(x, jax.Array | np.ndarray) else x for x in leaves
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _AttentionFn) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
 
 
 def _attend(

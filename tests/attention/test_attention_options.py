@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import parameterized
+from jax.experimental import checkify
 
 import jsparse
 from jsparse import BSR, Pattern
@@ -68,6 +69,22 @@ class KernelTest(base.TestCase):
         out, pull_back, log_sum = jax.vjp(attend, k, has_aux=True)
         self.assert_close(log_sum, np.float32([[3e10]]))
         self.assert_close(pull_back(jnp.ones_like(out))[0].ravel(), np.eye(70)[-1])
+
+    @backends.on_each(NATIVE)
+    def test_padded_queries_do_not_trip_debug_infs(self):
+        x = normal(2, 4, 1, 2)
+        gradient = jax.grad(lambda q: jsparse.attention(q, x, x, query_seq_lengths=[4, 1]).sum())
+        with jax.debug_infs():
+            self.assertEqual(np.asarray(gradient(x)).any((2, 3)).sum(1).tolist(), [4, 1])
+
+    @backends.on_each(NATIVE)
+    def test_a_query_that_sees_nothing_leaves_the_scales_gradient_alone(self):
+        x, mask = normal(4, 1, 2), np.tri(4, k=-1, dtype=bool)
+        gradient = jax.grad(
+            lambda scale, q: jsparse.attention(q, x, x, scale=scale, mask=mask).sum()
+        )
+        poisoned = np.concatenate([np.nan * x[:1], x[1:]])
+        self.assert_close(gradient(0.5, poisoned), gradient(0.5, x))
 
     @backends.on_each(NATIVE)
     def test_traced_settings_may_be_any_integers(self):
@@ -215,6 +232,25 @@ class ArgumentTest(base.TestCase):
         for spelling in (ids, [ids, ids], (ids, ids)):
             self.assert_equal(jsparse.attention(q, q, q, segment_ids=spelling), expected)
 
+    def test_boolean_segment_ids(self):
+        q, ids = normal(4, 1, 2), np.array([True, False, True, True])
+        self.assert_equal(*(jsparse.attention(q, q, q, segment_ids=x) for x in (ids, 5 * ids)))
+
+    def test_only_queries_that_exist_need_a_row_of_the_pattern(self):
+        x, pattern = normal(2, 4, 1, 2), Pattern.from_mask(np.ones((2, 2)), (2, 2))
+
+        def attend(offset, lengths, x=x):
+            return jsparse.attention(x, x, x, pattern, q_offset=offset, query_seq_lengths=lengths)
+
+        def report(*arguments):
+            checked = checkify.checkify(jax.jit(attend), checkify.index_checks)
+            return checked(*map(np.int32, arguments))[0].get()
+
+        self.assertFalse(attend([9, 2], [0, 2])[0].any())
+        self.assertEqual(attend(1, [], x[:0]).shape, (0, 4, 1, 2))
+        self.assertIsNone(report([9, 0], [0, 100]))
+        self.assertIn("out-of-bounds", report([0, 2], [0, 3]))
+
     def test_dims_of_zero(self):
         x = normal(5, 1, 3)
         out, log_sum = jsparse.attention(x[..., :0], x[..., :0], x, return_residual=True)
@@ -242,6 +278,8 @@ class ArgumentTest(base.TestCase):
             (ValueError, "holds no key", {"local_window_size": (-1, 5), "is_causal": True}),
             (ValueError, r"tuple \(before, after\)", {"local_window_size": np.int32([1, 2])}),
             (TypeError, "local_window_size must be integers", {"local_window_size": 2.5}),
+            (TypeError, "For no limit, pass the length", {"local_window_size": (np.inf, 0)}),
+            (TypeError, "Pass a bias or a mask by name", {"pattern": np.zeros((16, 16))}),
             (ValueError, "each of the 16 queries", {"segment_ids": ids[:, :1]}),
             (ValueError, "1 queries and 16 keys.* a tuple", {"q": x[:, :1], "segment_ids": ids}),
             (ValueError, "does not fit int32", {"segment_ids": ids + 2**32}),

@@ -111,7 +111,7 @@ class ReverseModeTest(base.TestCase):
 
     def test_export_with_a_symbolic_batch_and_cache(self):
         def step(q, k, offset, bias):
-            options = {"is_causal": True, "local_window_size": 5, "q_offset": offset}
+            options = {"is_causal": True, "local_window_size": k.shape[1] // 4, "q_offset": offset}
             out, pull_back = jax.vjp(
                 lambda *xs: jsparse.attention(*xs[:3], bias=xs[3], **options), q, k, k, bias
             )

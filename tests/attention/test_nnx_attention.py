@@ -111,6 +111,15 @@ class AttentionFnTest(base.TestCase):
 
         self.assert_close(model(X), layer(biased)(X), 1e-5)
 
+    def test_layers_with_equal_settings_have_one_structure(self):
+        def structure(window, **options):
+            pattern = jsparse.Pattern.from_mask(BLOCKS, (4, 4))
+            return nnx.graphdef(layer(attention_fn(pattern, local_window_size=window, **options)))
+
+        self.assertEqual(structure((3, 0)), structure((3, 0)))
+        self.assertNotEqual(structure((3, 0)), structure((2, 0)))
+        self.assertNotEqual(*(structure(3, alibi_slopes=np.full(4, x)) for x in (1.0, 2.0)))
+
     def test_errors(self):
         with self.assertRaisesRegex(ValueError, "attention_fn: .* without sow_weights"):
             layer(attention_fn())(X, sow_weights=True)

@@ -81,7 +81,8 @@ void write_row(const Attention<T>& problem, const Head<T>& head, int64_t query, 
   const HeadRows<T> out = head.like_out(problem.out);
   row.total == 0 ? out.clear(query) : out.write(query, row.sums, 1 / row.total);
   const A log_total = std::log(row.total), log_sum_exp = row.largest + log_total;
-  head.per_query(problem.log_sum_exp)[query] = log_sum_exp;
+  head.per_query(problem.log_sum_exp)[query] =
+      row.total == 0 ? log_sum_exp_of_no_keys(problem.remainders) : log_sum_exp;
   if (!problem.remainders) return;
   head.per_query(problem.remainders)[query] =
       row.total == 0 ? 0 : row.largest - log_sum_exp + log_total;
@@ -153,8 +154,12 @@ class Worker {
   using A = Accumulator<T>;
 
  public:
-  Worker(const AttentionInputs<T>& in, int workers)
-      : in_(in), source_(in, workers, scratch_), matrices_(scratch_, in), rule_(in, matrices_) {
+  // A task that takes part of a row would read too few of the keys to repay a copy of them all.
+  Worker(const AttentionInputs<T>& in, int workers, bool takes_whole_rows)
+      : in_(in),
+        source_(in, workers, scratch_, takes_whole_rows),
+        matrices_(scratch_, in),
+        rule_(in, matrices_) {
     rows_ = matrices_.rows(std::max(in.dim, in.value_dim)), scores_ = matrices_.scores();
     q_ = matrices_.columns(in.dim), sums_ = matrices_.columns(in.value_dim);
   }
@@ -233,7 +238,7 @@ void attention(const Device& device, const Attention<T>& problem) {
 
   // The heads of one part follow each other, since their keys lie side by side.
   device.parallel_for(heads * parts * tiles.tasks(), count, [&](int64_t task, int worker) {
-    if (!workers[worker]) workers[worker].emplace(in, count);
+    if (!workers[worker]) workers[worker].emplace(in, count, !split);
     const int64_t rest = task / tiles.tasks();
     const Head<T> head = {in, rest / in.heads / parts, rest % in.heads};
     const Part part = {rest / in.heads % parts, split ? SplitRows<T>::kMostParts : 1};

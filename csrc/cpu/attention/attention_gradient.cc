@@ -221,7 +221,8 @@ class Worker {
   }
 
   bool is_blind(const Head<T>& head, int64_t query) const {
-    return head.per_query(problem_.log_sum_exp)[query] == -kInfinity<A>;
+    return head.per_query(problem_.log_sum_exp)[query] ==
+           log_sum_exp_of_no_keys(problem_.remainders);
   }
 
   // Reads the rows of q and dout, and their softmax's statistics. The weighted mean of the weights'

@@ -33,7 +33,8 @@ struct Results {
   JSPARSE_DEVICE void write_log_sum_exp(int64_t query, RunningSoftmax<A> softmax,
                                         ScoreUnits<A> units) const {
     const A log_total = units.log(softmax.total), log_sum = softmax.largest + log_total;
-    log_sum_exp[query] = remainders ? units.to_natural(log_sum) : log_sum;
+    const A saved = remainders ? units.to_natural(log_sum) : log_sum;
+    log_sum_exp[query] = softmax.total == 0 ? log_sum_exp_of_no_keys(remainders) : saved;
     if (!remainders) return;
     const A lost = softmax.largest - units.from_natural(units.to_natural(log_sum)) + log_total;
     remainders[query] = softmax.total == 0 ? 0 : lost;

@@ -74,7 +74,8 @@ JSPARSE_DEVICE void write_query_gradient(const QueryGradient<T>& job, const Plac
   const BlockTask<Config> task(rows, place);
   const bool is_first_chunk = place.chunk == 0;
   const auto sees_keys = [&](int half) {
-    return rows.exists(half) && job.log_sum_exp[rows.query_number(half)] != -INFINITY;
+    return rows.exists(half) &&
+           job.log_sum_exp[rows.query_number(half)] != log_sum_exp_of_no_keys(job.plan.remainders);
   };
   SoftmaxStats<A> stats[2];
 #pragma unroll

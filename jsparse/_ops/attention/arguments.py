@@ -62,6 +62,11 @@ def as_patterns(pattern: Any, q: jax.Array, k: jax.Array) -> Sequence[Pattern]:
     """One pattern, one for each head, or none."""
     if pattern is None:
         return []
+    if isinstance(pattern, jax.Array | np.ndarray):
+        raise TypeError(
+            f"{_OP}: pattern must be a Pattern, got {checks.describe(pattern)}. Pass a bias or a "
+            "mask by name, or make a pattern with Pattern.from_mask."
+        )
     patterns = pattern if isinstance(pattern, list | tuple) else [pattern]
     for own in patterns:
         check_pattern(_OP, own)
@@ -113,6 +118,8 @@ def as_lengths(name: str, value: Any, x: jax.Array) -> jax.Array:
 
 
 def _per_sequence(name: str, value: Any, q: jax.Array) -> Any:
+    if jax.export.is_symbolic_dim(value):
+        value = jnp.asarray(value)
     integers = index_checks.as_indices(_OP, name, value, ndim=None)
     return _broadcastable(name, integers, q.shape[:-3], "[batch]")
 
@@ -127,18 +134,22 @@ def as_offset(value: Any, q: jax.Array, lengths: Any, patterns: Sequence[Pattern
             raise ValueError(f"{_OP}: q_offset must be within 2**30 of 0, got {offset.tolist()}.")
     offset = index_checks.saturate_to_int32(offset)
     if patterns:
-        _check_rows(offset, q.shape[-3] if lengths is None else lengths, patterns[0])
+        _check_rows(offset, lengths, q.shape[-3], patterns[0])
     return offset
 
 
-def _check_rows(offset: jax.Array, lengths: Any, pattern: Pattern) -> None:
+def _check_rows(offset: jax.Array, lengths: Any, queries: Any, pattern: Pattern) -> None:
     """The pattern's rows are positions. A query at a traced one that it lacks sees nothing."""
-    rows = pattern.shape[0]
-    if checks.is_traced(offset, lengths) or jax.export.is_symbolic_dim(lengths):
-        for position in (offset, offset + jnp.maximum(lengths, 1) - 1):
-            index_checks.report_to_checkify(position, rows)
+    rows, lengths = pattern.shape[0], queries if lengths is None else lengths
+    if checks.is_traced(offset, lengths) or jax.export.is_symbolic_dim(queries):
+        lengths = jnp.minimum(lengths, queries)
+        for position in (offset, offset + lengths - 1):
+            index_checks.report_to_checkify(jnp.where(lengths > 0, position, 0), rows)
         return
-    first, end = np.min(np.asarray(offset)), np.max(np.asarray(offset) + np.asarray(lengths))
+    starts, counts = np.broadcast_arrays(np.asarray(offset, np.int64), np.asarray(lengths))
+    if not counts.any():
+        return
+    first, end = starts[counts > 0].min(), (starts + counts)[counts > 0].max()
     if first < 0 or end > rows:
         raise ValueError(
             f"{_OP}: q_offset puts the queries at positions {first} to {end - 1}, but the pattern "
@@ -155,7 +166,10 @@ def as_window(value: Any, q: jax.Array, is_causal: bool) -> tuple[list[jax.Array
             f"{_OP}: {name} must be a number of tokens, or a tuple (before, after), got "
             f"{value if is_pair else checks.describe(value)}."
         )
-    sides = [_per_sequence(name, own, q) for own in (value if is_pair else (value, value))]
+    pair = value if is_pair else (value, value)
+    if any(isinstance(own, float) and own == np.inf for own in pair):
+        raise TypeError(f"{_OP}: {name} must be integers. For no limit, pass the length.")
+    sides = [_per_sequence(name, own, q) for own in pair]
     size = None
     if not checks.is_traced(*sides):
         before, after = (np.clip(own.astype(object), -INT32_MAX, INT32_MAX) for own in sides)
@@ -196,7 +210,9 @@ def as_segments(value: Any, q: jax.Array, k: jax.Array) -> list[jax.Array]:
 
 
 def _as_ids(value: Any) -> Any:
-    ids = index_checks.as_indices(_OP, "segment_ids", value, ndim=None)
+    ids = checks.as_host_or_traced(_OP, "segment_ids", value)
+    ids = ids.astype(np.int32) if ids.dtype == jnp.bool_ else ids  # tokens, and padding
+    ids = index_checks.as_indices(_OP, "segment_ids", ids, ndim=None)
     narrow = ids.astype(np.int32)  # which keeps any two ids of 32 bits apart
     if ids.dtype.itemsize > 4 and not checks.is_traced(ids) and (narrow != ids).any():
         raise ValueError(

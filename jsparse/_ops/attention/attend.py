@@ -75,12 +75,9 @@ def _scaled(q: jax.Array, options: Options, wide: Any) -> jax.Array:
             q = jnp.where(matches, q, jnp.nan)
     if options.traced_scale is None:
         return q
-    if (
-        lengths := options.query_lengths
-    ) is not None:  # or its NaN would reach the scale's gradient
-        positions = jax.lax.broadcasted_iota(jnp.int32, q.shape[:-2], lengths.ndim)
-        q = jnp.where((positions < lengths[..., None])[..., None, None], q, 0)
-    return q.astype(wide) * options.traced_scale.astype(wide)
+    # A query that sees no key may hold NaN, which must not reach the scale's gradient.
+    q, is_finite = q.astype(wide), jnp.isfinite(q)
+    return jnp.where(is_finite, jnp.where(is_finite, q, 0) * options.traced_scale.astype(wide), q)
 
 
 def _limits(q: jax.Array, options: Options) -> jax.Array:
