@@ -28,7 +28,28 @@ def _row(
     return [name, *cells, report.verdict(speedup, target, "x")]
 
 
-def _race_products(matrix: Any) -> dict[str, float]:
+def _torch_product(matrix: Any, device: str = "cpu") -> Entrant:
+    import torch
+
+    warnings.filterwarnings("ignore", "Sparse .* (tensor support|invariant checks)")
+    a, b = (
+        torch.sparse_csr_tensor(own.indptr, own.indices, own.data, own.shape, device=device)
+        for own in (matrix, matrix.T.tocsr())
+    )
+    ones = np.ones(matrix.shape[0])
+
+    def run() -> Any:
+        product = a @ b
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return product
+
+    return Entrant(
+        run, matrix @ (matrix.T @ ones), lambda c: c.cpu().double() @ torch.from_numpy(ones)
+    )
+
+
+def _race_products(matrix: Any, device: str = "cpu") -> dict[str, float]:
     matrix = scipy.sparse.csr_array(abs(matrix), dtype=np.float32)
     matrix.sum_duplicates()
     matrix.data = np.random.default_rng(0).uniform(1, 2, matrix.nnz).astype(np.float32)
@@ -41,26 +62,19 @@ def _race_products(matrix: Any) -> dict[str, float]:
     ) -> Any:
         return lambda: Entrant(run, expected, lambda output: read(output) @ ones)
 
-    def with_torch() -> Entrant:
-        import torch
-
-        warnings.filterwarnings("ignore", "Sparse .* (tensor support|invariant checks)")
-        both = [own.tocsr() for own in (matrix, matrix.T)]
-        a, b = (
-            torch.sparse_csr_tensor(own.indptr, own.indices, own.data, own.shape) for own in both
-        )
-        return Entrant(lambda: a @ b, expected, lambda c: c.double() @ torch.from_numpy(ones))
-
     traced = jax.jit(lambda A: jsparse.spgemm(A, A.T, capacity=pattern.capacity).values)
-    return harness.race(
-        {
-            "jsparse/known": entrant(functools.partial(jax.jit(lambda A: (A @ A.T).values), A)),
+    builders = {
+        "jsparse/known": entrant(functools.partial(jax.jit(lambda A: (A @ A.T).values), A)),
+        "torch": functools.partial(_torch_product, matrix, device),
+    }
+    if device == "cpu":
+        builders |= {
             "jsparse/new": entrant(lambda: (A @ A.T).values),
             "jsparse/traced": entrant(functools.partial(traced, A.dynamic())),
             "scipy": entrant(lambda: matrix @ matrix.T, lambda product: product),
-            "torch": with_torch,
+            "torch": harness.UsesMkl(_torch_product, matrix),
         }
-    )
+    return harness.race(builders)
 
 
 def _product_rows() -> Iterator[list[str]]:
@@ -79,6 +93,7 @@ def _product_rows() -> Iterator[list[str]]:
             times = {key: statistics.geometric_mean(own[key] for own in races) for key in races[0]}
             for label, (own, target) in cases.items():
                 yield _row(f"`A @ A.T`, {name}, {label}", times, f"jsparse/{own}", "scipy", target)
+            times["torch"] = report.best(times, ["torch"])[0]
             yield _row(f"`A @ A.T`, {name}, known pattern", times, "jsparse/known", "torch", None)
 
 
@@ -157,3 +172,20 @@ def _rows() -> Iterator[list[str]]:
 def table() -> None:
     header = ("Workload", "jsparse", "Peer", "Speed-up (target)")
     report.table("Sparse algebra", "Milliseconds, in float32.", header, _rows())
+
+
+def gpu_table(device: str) -> None:
+    """On the CPU it is a rehearsal, with a small matrix."""
+
+    def rows() -> Iterator[list[str]]:
+        if harness.selected("stencil"):
+            times = _race_products(matrices.stencil(50 if device == "cuda" else 5), device)
+            yield _row("stencil", times, "jsparse/known", "torch", None)
+
+    report.table(
+        "Sparse x sparse",
+        "Float32 milliseconds for `A @ A.T`. jsparse knows the result's pattern, and cuSPARSE, "
+        "which runs through torch, finds it in every call.",
+        ("Workload", "jsparse", "Peer", "Speed-up"),
+        rows(),
+    )

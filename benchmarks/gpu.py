@@ -22,7 +22,7 @@ import torch
 from absl import app, flags, logging
 
 import jsparse
-from benchmarks import bags, gpu_attention, harness, matrices, report, tensor_train
+from benchmarks import algebra, bags, gpu_attention, harness, matrices, ragged, report, tensor_train
 from benchmarks.harness import Entrant
 
 _REHEARSE = flags.DEFINE_bool("rehearse", False, "Run small sizes on the CPU, to test this script.")
@@ -308,7 +308,9 @@ _ALL_TABLES = {
     "bags": bag_table,
     "csr": csr_table,
     "pruned": pruned_table,
+    "ragged": lambda: ragged.gpu_table(_device()),
     "tensor-train": train_table,
+    "spgemm": lambda: algebra.gpu_table(_device()),
     # Last, since FlexAttention is slow to compile.
     "attention": lambda: gpu_attention.table(_device()),
 }

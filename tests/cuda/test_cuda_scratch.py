@@ -7,9 +7,9 @@ import pytest
 from absl.testing import parameterized
 
 import jsparse
-from jsparse._native import scratch
+from jsparse._native import libraries, scratch
 
-from support import backends, base, scratch_calls, stored_cuda, targets, toolkit
+from support import backends, base, scratch_calls, stored_cuda, toolkit
 from support.matrices import Sample, normal
 
 
@@ -85,8 +85,8 @@ class ScratchTest(base.TestCase):
             jax.ShapeDtypeStruct(jax.export.symbolic_shape(sizes, scope=scope), dtype)
             for dtype, sizes in shapes
         ]
-        names = map(targets.name_of, scratch._BOUNDS)
-        allowed = [f"{prefix}_{name}_v1" for name in names for prefix in ("jsparse", "emulator")]
+        prefixes = ("jsparse", "emulator")
+        allowed = [libraries.target_name(op, own) for op in scratch._BOUNDS for own in prefixes]
         return jax.export.export(
             jax.jit(function),
             platforms=["cpu" if self.backend is backends.BACKENDS["emulator"] else "cuda"],

@@ -105,7 +105,7 @@ class Instruction(NamedTuple):
     @property
     def kernel(self):
         """The name of our op that it calls, if it does."""
-        found = re.search(r'custom_call_target="jsparse_(\w+)_v\d+"', self.rest)
+        found = re.search(r'custom_call_target="jsparse_(\w+?)(_v1)?"', self.rest)
         return found and targets.op_named(found[1])
 
     def callees(self, *attributes):
