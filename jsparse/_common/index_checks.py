@@ -64,6 +64,7 @@ def report_to_checkify(indices: jax.Array, bound: int) -> None:
     It instruments this gather, which is otherwise dead code. `checkify.debug_check` would instead
     add an effect, and with it some 50 microseconds, to every call of the user's function.
     """
+    indices = jnp.atleast_1d(indices)  # a scalar would make a slice, which takes no sharding
     sharding = jax.typeof(indices).sharding
     jnp.zeros(max(bound, 1), bool).at[indices].get(
         wrap_negative_indices=False, out_sharding=sharding if sharding.mesh.explicit_axes else None

@@ -34,8 +34,8 @@ def ragged_dot(
       group_sizes: integers [groups], which may be traced. Concrete ones must not be negative, or
         add up to more than the rows. A traced size below 0 counts as 0, and traced groups are cut
         off at the last row.
-      precision: as for `spmm`, or a pair or an algorithm preset as in `jax.lax`.
-      preferred_element_type: the result's dtype. By default it is that of the promoted operands.
+      precision: as for `spmm`, or a pair or an algorithm as in `jax.lax`.
+      preferred_element_type: the result's dtype. By default it is that of `jax.lax.dot`.
       group_offset: an integer, of shape [] or [1], which may be traced. With it, `rhs` holds only
         the groups from this one on, and `group_sizes` still lists them all.
       out_sharding: the result's sharding on a mesh with explicit axes.
@@ -82,15 +82,14 @@ def ragged_dot(
 
 def _as_sizes(value: Any, rows: Any) -> jax.Array:
     sizes = index_checks.as_indices(_OP, "group_sizes", value)
-    if jax.export.is_symbolic_dim(rows):
-        return index_checks.saturate_to_int32(sizes)
-    if rows >= index_checks.INT32_MAX:
+    is_known = not jax.export.is_symbolic_dim(rows)
+    if is_known and rows >= index_checks.INT32_MAX:
         raise ValueError(f"{_OP}: {rows} rows do not fit 32-bit indices. Split lhs.")
     if not checks.is_traced(sizes):
-        index_checks.check_range(
-            _OP, "group_sizes", np.asarray(sizes), rows + 1, f"lhs has {rows} rows."
-        )
-        if (total := int(sizes.sum())) > rows:
+        hint = f"A group has from none to all of the {rows} rows of lhs."
+        bound = rows + 1 if is_known else index_checks.INT32_MAX
+        index_checks.check_range(_OP, "group_sizes", np.asarray(sizes), bound, hint)
+        if is_known and (total := int(sizes.sum())) > rows:
             raise ValueError(
                 f"{_OP}: group_sizes add up to {total}, but lhs has only {rows} rows. They are the "
                 "number of rows in each group, not offsets."
@@ -99,9 +98,11 @@ def _as_sizes(value: Any, rows: Any) -> jax.Array:
 
 
 def _as_first_group(value: Any, listed: Any, held: Any) -> jax.Array | None:
+    is_symbolic = any(map(jax.export.is_symbolic_dim, (listed, held)))
     if value is None:
         if listed != held:
-            fix = " If rhs holds only some of the groups, pass group_offset." * (listed > held)
+            may_help = is_symbolic or listed > held
+            fix = " If rhs holds only some of the groups, pass group_offset." * may_help
             raise ValueError(
                 f"{_OP}: got {listed} group_sizes for the {held} matrices of rhs.{fix}"
             )
@@ -110,8 +111,9 @@ def _as_first_group(value: Any, listed: Any, held: Any) -> jax.Array | None:
     if first.shape not in ((), (1,)):
         raise ValueError(f"{_OP}: group_offset must be one integer, got {checks.describe(first)}.")
     is_traced = checks.is_traced(first)
-    if not 0 <= (0 if is_traced else first.item()) <= listed - held:
-        place = "" if is_traced else f" from group {first.item()} on"
+    known = 0 if is_traced else first.item()
+    if known < 0 or (not is_symbolic and known > listed - held):
+        place = "" if is_traced else f" from group {known} on"
         raise ValueError(
             f"{_OP}: rhs holds {held} groups{place}, but group_sizes lists groups 0 to "
             f"{listed - 1}. With group_offset, it must list all groups."
@@ -120,6 +122,10 @@ def _as_first_group(value: Any, listed: Any, held: Any) -> jax.Array | None:
 
 
 def _as_precision(value: Any) -> jax.lax.Precision:
+    if isinstance(value, jax.lax.DotAlgorithm):
+        return jax.lax.Precision.HIGHEST
+    if isinstance(value, str):
+        value = jax.lax.DotAlgorithmPreset.__members__.get(value, value)
     if isinstance(value, jax.lax.DotAlgorithmPreset):
         is_default = value == jax.lax.DotAlgorithmPreset.DEFAULT
         return dtypes.default_precision() if is_default else dtypes.precision_named(value.name)
@@ -138,13 +144,17 @@ def _offsets(sizes: jax.Array, rows: Any) -> jax.Array:
 
 def _dtypes(lhs: jax.Array, rhs: jax.Array, preferred: Any) -> tuple[Any, Any, Any]:
     """Those of the primitive's operands, of its result, and of the op's result."""
-    result = (
-        jnp.result_type(lhs, rhs) if preferred is None else jax.dtypes.canonicalize_dtype(preferred)
-    )
+    # JAX's products do not promote as its other functions do.
+    vectors = (jax.ShapeDtypeStruct((1,), x.dtype) for x in (lhs, rhs))
+    result = jax.eval_shape(jax.lax.dot, *vectors).dtype if preferred is None else preferred
+    result = jax.dtypes.canonicalize_dtype(result)
 
     def for_arithmetic(dtype: Any) -> Any:
-        is_tiny_float = jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 16
-        return jnp.bfloat16 if is_tiny_float else jnp.int32 if dtype == jnp.bool_ else dtype
+        if jnp.issubdtype(dtype, jnp.floating):
+            return jnp.bfloat16 if jnp.finfo(dtype).bits < 16 else dtype
+        if jnp.issubdtype(dtype, jnp.integer):
+            return jnp.int8 if jnp.iinfo(dtype).bits < 8 else dtype
+        return jnp.int32 if dtype == jnp.bool_ else dtype
 
     with jax.numpy_dtype_promotion("standard"):
         operands = jnp.result_type(*(for_arithmetic(x.dtype) for x in (lhs, rhs)))
@@ -164,9 +174,13 @@ def _multiply(
 ) -> jax.Array:
     offsets, listed, held = _offsets(replicated(sizes), lhs.shape[0]), sizes.shape[0], rhs.shape[0]
     if first_group is not None:  # a traced one may name groups that do not exist, which are empty
-        index_checks.report_to_checkify(first_group, listed - held + 1)
+        if not jax.export.is_symbolic_dim(listed - held):
+            index_checks.report_to_checkify(first_group, listed - held + 1)
         groups = jnp.clip(first_group, -held, listed) + jnp.arange(held + 1, dtype=jnp.int32)
-        offsets = offsets[jnp.clip(groups, 0, listed)]
+        sharding = jax.typeof(groups).sharding
+        offsets = offsets.at[jnp.clip(groups, 0, listed)].get(
+            out_sharding=sharding if sharding.mesh.explicit_axes else None
+        )
     operands, sums, result = _dtypes(lhs, rhs, preferred)
     lhs, rhs = lhs.astype(operands), rhs.astype(operands)
     return bind_ragged_dot(

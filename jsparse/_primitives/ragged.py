@@ -79,26 +79,27 @@ def _linear_in(primitive: Primitive, position: int) -> Callable[..., jax.Array]:
     return jvp
 
 
+def _in_one_dtype(cotangent: jax.Array, operand: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A float32 cotangent may be rounded to bfloat16, but float16 lacks the range for it."""
+    dtype = cotangent.dtype if operand.dtype == jnp.float16 else operand.dtype
+    return cotangent.astype(dtype), operand.astype(dtype)
+
+
 def _dot_transpose(
     dy: Any, offsets: Any, x: Any, weights: Any, *, transposed: bool, precision: Any, **_: Any
 ) -> list[Any]:
     if isinstance(dy, Zero):
         return [None] * 3
     if is_undefined_primal(x):
-        dtype = weights.dtype
+        dy, weights = _in_one_dtype(dy, weights)
         dx = bind_ragged_dot(
-            offsets,
-            dy.astype(dtype),
-            weights,
-            transposed=not transposed,
-            dtype=dtype,
-            precision=precision,
+            offsets, dy, weights, transposed=not transposed, dtype=dy.dtype, precision=precision
         )
         return [None, dims.as_cotangent(dx, x.aval), None]
-    factors = x, dy.astype(x.dtype)
+    dy, x = _in_one_dtype(dy, x)
     dweights = ragged_outer_p.apply(
         offsets,
-        *(factors[::-1] if transposed else factors),
+        *((dy, x) if transposed else (x, dy)),
         summed=dims.shared_axes(weights.aval.shape[:-3], dy.shape[:-2]),
         specs=tuple(axis.spec for axis in dims.dims_of(weights.aval)[-3:]),
         dtype=x.dtype,
@@ -114,13 +115,9 @@ def _outer_transpose(
         return [None] * 3
     wants_x = is_undefined_primal(x)
     known, wanted = (y, x) if wants_x else (x, y)
+    dweights, known = _in_one_dtype(dweights, known)
     cotangent = bind_ragged_dot(
-        offsets,
-        known,
-        dweights.astype(known.dtype),
-        transposed=wants_x,
-        dtype=known.dtype,
-        precision=precision,
+        offsets, known, dweights, transposed=wants_x, dtype=known.dtype, precision=precision
     )
     cotangent = dims.as_cotangent(cotangent, wanted.aval)
     return [None, cotangent, None] if wants_x else [None, None, cotangent]

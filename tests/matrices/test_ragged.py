@@ -11,6 +11,7 @@ import pytest
 from absl.testing import parameterized
 from jax.experimental import checkify
 
+import jsparse
 from jsparse import ragged_dot
 
 from support import backends, base
@@ -111,6 +112,10 @@ class DropInTest(base.TestCase):
         ("bool", "bool", None),
         ("complex64", "complex64", None),
         ("float8_e4m3fn", "float8_e4m3fn", "float32"),
+        ("float16", "bfloat16", None),
+        ("float8_e4m3fn", "bfloat16", None),
+        ("bfloat16", "int4", None),
+        ("int4", "int4", "int32"),
     )
     @pytest.mark.sweep(stride=3)
     def test_dtypes(self, left, right, preferred):
@@ -128,6 +133,26 @@ class DropInTest(base.TestCase):
         self.assertEqual(actual.dtype, exact.dtype)
         self.assert_equal(actual, exact)
 
+    def test_a_weak_type_is_not_narrowed(self):
+        lhs, rhs = jnp.full((1, 1), 1.001), jnp.ones((1, 1, 1), "bfloat16")
+        self.assert_equal(ragged_dot(lhs, rhs, [1]), np.float32([[1.001]]))
+
+    def test_a_scaled_loss_does_not_overflow_float16(self):
+        def loss(lhs, rhs, scale):
+            return scale * ragged_dot(lhs, rhs, [2], preferred_element_type="float32").sum()
+
+        for value, scale in ((2.0**-10, 2.0**20), (2.0**15, 2.0**-28)):
+            operands = jnp.full((2, 2), value, "float16"), jnp.full((1, 2, 2), value, "float16")
+            for gradient in jax.grad(loss, (0, 1))(*operands, scale):
+                self.assertEqual(set(gradient.ravel().tolist()), {2 * value * scale})
+
+    def test_export_with_symbolic_groups(self):
+        product = jax.jit(functools.partial(ragged_dot, group_offset=1))
+        arguments = normal(6, 3), normal(2, 3, 4), np.int32([1, 2, 3])
+        shapes = jax.export.symbolic_args_specs(arguments, ("m, k", "g, k, n", "h"))
+        export = jax.export.export(product, disabled_checks=jsparse.disabled_export_checks())
+        self.assert_close(export(*shapes).call(*arguments), product(*arguments))
+
     def test_precisions_of_jax(self):
         arguments = normal(4, 3), normal(2, 3, 5), [1, 3]
         presets = jax.lax.DotAlgorithmPreset
@@ -135,6 +160,8 @@ class DropInTest(base.TestCase):
             (("highest", "default"), "HIGHEST"),
             (presets.TF32_TF32_F32, "HIGH"),
             (presets.F32_F32_F32, "HIGHEST"),
+            ("TF32_TF32_F32", "HIGH"),
+            (jax.lax.DotAlgorithm(np.float32, np.float32, np.float32), "HIGHEST"),
         ):
             program = jax.make_jaxpr(functools.partial(ragged_dot, *arguments, precision=given))()
             self.assertRegex(str(program), rf"precision=(Precision\.)?{meant}\b")

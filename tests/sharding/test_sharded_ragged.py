@@ -66,6 +66,16 @@ class ShardedRaggedTest(base.TestCase):
         program = compile_on(devices, lambda *xs: with_gradients(product, *xs), *arguments)
         self.assert_close(program(*arguments), expected(lhs, rhs, dy, SIZES))
 
+    @parameterized.parameters("e", "a")
+    def test_vmap_over_sharded_experts_and_their_offsets(self, kinds):
+        (lhs, rhs, dy), devices = PROBLEM.arrays(), mesh(kinds)
+        part = jax.vmap(lambda own, first: ragged_dot(lhs, own, SIZES, group_offset=first))
+        with jax.set_mesh(devices):
+            parts = jax.jit(part)(
+                *put((rhs.reshape(4, 2, 8, 12), np.arange(0, 8, 2)), devices, "x")
+            )
+        self.assert_close(np.asarray(parts).sum(0), expected(lhs, rhs, dy, SIZES)[0])
+
     def test_out_sharding(self):
         (lhs, rhs, dy), devices = PROBLEM.arrays(), mesh("e")
         with jax.set_mesh(devices):
