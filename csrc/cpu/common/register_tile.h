@@ -1,5 +1,5 @@
-// The register tile that the block-sparse and dense kernels share: R rows by V vectors of N lanes, which
-// grows by one outer product at each step, as in a dense matrix product.
+// The register tile that the block-sparse and dense kernels share: R rows by V vectors of N lanes,
+// which grows by one outer product at each step.
 #pragma once
 
 #include "cpu/common/load_store.h"
