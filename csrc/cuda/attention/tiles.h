@@ -52,7 +52,8 @@ struct Tiles {
   static_assert(kCommonBytes + kMaxWarps * kWarpBytes <= kMaxSharedBytes,
                 "a thread block must fit on every card");
   // The threads that must fit on a multiprocessor, which limits the registers of each.
-  static constexpr int kResidentThreads = kOwned == 1 && kRowBytes == 128 ? 384 : 256;
+  static constexpr int kResidentThreads =
+      kOwned == 1 && kRowBytes == 128 && !kModifiesScores ? 384 : 256;
 
   static constexpr int shared_bytes(int warps) { return kCommonBytes + warps * kWarpBytes; }
 
