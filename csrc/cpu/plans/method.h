@@ -65,13 +65,15 @@ class CostModel {
     const double expanding = std::ceil(width_ / kPassColumns) * (walks_transpose_ ? 2.6 : 2.1);
     const bool scatters =
         has_stored_order && vectors_ == 1 && rows_ * width_ * sizeof(T) <= kL2Bytes / 2;
+    // Sums that take a whole line each miss the L1 cache more often.
+    const double scattering = width_ * sizeof(Accumulator<T>) > kLineBytes / 2 ? 3.2 : 2.2;
     return rank({
         entries_ * (each + misses * (2 + vectors_ / 2)),
         tiled(entries_ * (3.5 + 0.9 * vectors_) + tile_rows_ * 9 * vectors_),
         dense_vectors_ * ((walks_transpose_ ? 7 : 11) + 0.58 * width_) + masking + copying_,
         is_narrow ? dense_vectors_ * (expanding + 0.6 * width_) + masking + kSetupCycles : kNever,
         width_ == 1 && !walks_transpose_ ? entries_ * 1.5 + planned_entries_ * 8 : kNever,
-        scatters ? entries_ * 2.2 + copying_ : kNever,
+        scatters ? entries_ * scattering + copying_ : kNever,
     });
   }
 
