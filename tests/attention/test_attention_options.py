@@ -51,6 +51,14 @@ class KernelTest(base.TestCase):
     def test_few_queries_with_many_keys(self):
         self.check(DECODING)
 
+    @backends.on_each(INSTRUCTION_SETS)
+    def test_one_true_element_keeps_a_tile_of_the_mask(self):
+        """Each tile of 64 x 64 has one, in another row and column."""
+        keys = np.random.default_rng(0).permutation(64) * 65
+        q, k, v = (normal(length, 1, 4).astype("float32") for length in (64, 4096, 4096))
+        out = jsparse.attention(q, k, v, mask=keys[:, None] == np.arange(4096))
+        np.testing.assert_allclose(out, v[keys], rtol=1e-6)
+
     @backends.on_each(dtype=["float32", "float64"])
     def test_a_row_of_the_lowest_float_has_equal_weights(self, dtype):
         """Such a bias absorbs the scores, and also the logarithm of the number of keys."""

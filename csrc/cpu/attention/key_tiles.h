@@ -194,6 +194,20 @@ class KeyTiles {
     }
   }
 
+  // A quick test for kTileKeys keys, since most runs of a sparse mask are empty.
+  static bool hides_whole_run(const uint8_t* corner, int64_t rows, int64_t stride) {
+    Vec<uint64_t, kVectorBytes / 8> any = {}, words;
+    for (int64_t i = 0; i < rows; ++i) {
+      for (int64_t j = 0; j < kTileKeys; j += kVectorBytes) {
+        std::memcpy(&words, corner + i * stride + j, kVectorBytes);
+        any |= words;
+      }
+    }
+    uint64_t total = 0;
+    for (int n = 0; n < kVectorBytes / 8; ++n) total |= any[n];
+    return total == 0;
+  }
+
   // Transposes the mask's bytes into `run_bits_`. Returns whether any is set.
   bool read_mask(Range run) {
     const PairArray<const uint8_t>& mask = head_.in.mask;
@@ -203,6 +217,7 @@ class KeyTiles {
         mask.key_offset(run.begin);
     const int64_t rows = mask.query_stride ? queries_.size() : 1;
     const int64_t cols = mask.key_stride ? run.size() : 1;
+    if (cols == kTileKeys && hides_whole_run(corner, rows, mask.query_stride)) return false;
     uint8_t bytes[kTileQueries / 8][kTileKeys] = {}, any = 0;
     for (int64_t i = 0; i < rows; ++i) {
       const uint8_t *row = corner + i * mask.query_stride, bit = 1 << i % 8;
