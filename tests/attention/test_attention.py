@@ -145,7 +145,7 @@ class ArgumentTest(base.TestCase):
         small = Pattern.from_mask(np.eye(2), (8, 8))
         cases = [
             (ValueError, r"not cover 20 .* \(24, 24\): .* \(3, 3\)", {"pattern": small}),
-            (TypeError, "must be a Pattern, got ndarray", {"pattern": np.eye(3)}),
+            (TypeError, r"a Pattern, got float64\[3, 3\].* mask by name", {"pattern": np.eye(3)}),
             (TypeError, "must be a Pattern, got NoneType", {"pattern": [pattern, None]}),
             (ValueError, "2 patterns for 4 heads", {"pattern": [pattern] * 2}),
             (ValueError, "head 3 has", {"pattern": [pattern] * 3 + [small]}),

@@ -158,7 +158,7 @@ ALLOWED = {
     "prune filter": "none text sparse", "path": "text", "hash_ids ids": "scalar axes negative huge",
     "diags offsets": "negative huge scalar", "diagonal k": "negative", "eye k": "negative",
     "attention mask": "scalar", "attention bias": "scalar sparse", "alibi_slopes": "scalar",
-    "segment_ids": "negative",
+    "segment_ids": "negative bool",
     "tril k": "negative", "triu k": "negative",
     "patterns": "none", "sources": "none", "data": "none holes",
 }
