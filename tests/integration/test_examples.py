@@ -59,8 +59,8 @@ class ExampleTest(base.TestCase):
         self.assertLess(bits.max(), 4)  # the characters' frequencies alone give about 4.6
 
     def transformer(self, peer, *flags):
-        flags += "--length=128", "--window=16", "--heads=2", "--steps=60", "--generate=40"
-        output = self.output("examples/transformer.py", *flags)
+        flags += "--length=128", "--window=16", "--heads=2", "--batch=8", "--steps=80"
+        output = self.output("examples/transformer.py", "--generate=40", *flags)
         bits = re.findall(rf"^(?:jsparse|{peer}) +([\d.]+) +\d+ ms", output, re.M)
         ours, theirs = map(float, bits)
         self.assertLess(ours, 4)  # the characters' frequencies alone give about 4.6

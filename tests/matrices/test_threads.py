@@ -17,7 +17,7 @@ def run(cores, pool):
 class ThreadTest(base.TestCase):
     def test_results_do_not_depend_on_the_pool_or_on_other_callers(self):
         alone, *others = run(cores=1, pool=1), run(cores=2, pool=2), run(cores=7, pool=7)
-        self.assertLen(set(alone[1:]), len(threads.CASES) + len(threads.PLANNED) + 2)
+        self.assertLen(set(alone[1:]), len(threads.CASES) + len(threads.PLANNED) + 4)
         for distinct_results, *digests in (alone, *others):
             self.assertEqual(distinct_results, "1")
             self.assertEqual(digests, alone[1:])
